@@ -1,0 +1,72 @@
+"""What the scheduler asks of a device.
+
+A runner owns the weights and a KV cache of equal slots, one sequence to a slot. It knows nothing of text, queues or
+shared prefixes. A prompt is prefilled up to its last token, which then goes through `decode` like every later one, so
+tokens are only ever chosen in one place. The scheduler checks ids and lengths, and makes one call at a time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2rt.config import GPT2Config
+from gpt2rt.engine.sampling import Sampling
+
+
+class Chunk(NamedTuple):
+    """Tokens to append to a slot that holds `start` tokens already."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    targets: Sequence[int] = ()  # the tokens to score after each of the last len(targets) tokens
+
+
+class Scored(NamedTuple):
+    """One entry for each target of each chunk, in order."""
+
+    logprobs: NDArray[np.float32]
+    best: NDArray[np.int32]  # the likeliest token in the target's place
+
+
+@dataclass
+class Row:
+    """A sequence being decoded. Its slot holds all of `tokens` but the last. Runners only read it."""
+
+    slot: int
+    tokens: list[int]
+    remaining: int  # tokens it may still get: at least 1, and len(tokens) + remaining - 1 fit its slot
+    sampling: Sampling
+    seed: int  # in [0, 2**64)
+    stop_tokens: frozenset[int]
+
+
+class Decoded(NamedTuple):
+    """Both are (steps, rows). A row ends with a stop token or its last remaining one, and has -1 from then on."""
+
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]  # under the model's own distribution, before penalty, temperature and cuts
+
+
+class Runner(Protocol):
+    config: GPT2Config
+    description: str  # the path that runs, such as "C++ (AVX2), fp16 weights, 2 threads"
+    token_bytes: int  # KV cache for one token of one slot
+    max_rows: int  # most rows in one `decode`
+    max_steps: int  # most steps worth taking before the scheduler looks at the results
+    max_prefill: int  # most tokens in one `prefill`; the scheduler splits longer prompts
+
+    def reserve(self, slots: int, length: int) -> None:
+        """Have `slots` slots of `length` tokens, with undefined contents. Cheap when the present cache will do."""
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Give slot `target` the first `length` tokens of slot `source`."""
+
+    def prefill(self, chunks: Sequence[Chunk]) -> Scored:
+        """Append each chunk to its slot (no slot twice), running the output head only where there is a target."""
+
+    def decode(self, rows: Sequence[Row], steps: int) -> Decoded:
+        """Extend each row by up to `steps` tokens, chosen as `sampling.choose` would."""

@@ -1,0 +1,75 @@
+"""How the next token is chosen: the specification that every runner is tested against.
+
+1. Repetition penalty: the logit of each token already in the sequence is divided by it, or multiplied if negative.
+2. At temperature 0 the largest logit wins, the lowest id on a tie. Otherwise logits are divided by the temperature.
+3. Top-k keeps a token if fewer than k tokens score higher.
+4. Top-p keeps a token if, among those that top-k kept, the tokens that score higher hold less than p of the mass.
+5. The kept token with the largest score plus Gumbel noise wins, which is a draw from their softmax.
+
+The noise is a hash of (seed, position, token id) and no runner holds a random state. So a request's text is the same
+in any batch and on any device, except where two noisy scores tie to within rounding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK64 = 2**64 - 1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+
+def noise_key(seed: int, position: int) -> int:
+    """Output number `position` of SplitMix64 started at `seed`."""
+    z = (seed + (position + 1) * 0x9E3779B97F4A7C15) & _MASK64
+    z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK64
+    z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK64
+    return z ^ (z >> 31)
+
+
+def gumbel_noise(seed: int, position: int, vocab_size: int) -> NDArray[np.float64]:
+    """Each token's noise at one position: two rounds of MurmurHash3's finaliser over its id, one per key half."""
+    key = noise_key(seed, position)
+    bits = np.arange(vocab_size, dtype=np.uint32)
+    for half in (key & 0xFFFFFFFF, key >> 32):
+        bits ^= np.uint32(half)
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    uniform = ((bits >> 9) + 0.5) / 2**23  # exact in fp32, and never 0 or 1
+    return -np.log(-np.log(uniform))
+
+
+def scores(logits: NDArray[np.floating], history: Sequence[int], sampling: Sampling) -> NDArray[np.float64]:
+    """Steps 1 to 4: the logits of the distribution that is drawn from, with -inf for tokens that are not kept."""
+    result = logits.astype(np.float64)
+    if sampling.repetition_penalty != 1:
+        seen, penalty = np.unique(history), sampling.repetition_penalty
+        result[seen] = np.where(result[seen] < 0, result[seen] * penalty, result[seen] / penalty)
+    if sampling.temperature == 0:
+        return result
+    result /= sampling.temperature
+    if sampling.top_k or sampling.top_p < 1:
+        ranked = np.sort(result)[::-1]
+        if 0 < sampling.top_k < len(ranked):
+            ranked = ranked[ranked >= ranked[sampling.top_k - 1]]
+        mass = np.cumsum(np.exp(ranked - ranked[0]))
+        last = np.searchsorted(mass, sampling.top_p * mass[-1]) if sampling.top_p < 1 else -1
+        result[result < ranked[last]] = -np.inf
+    return result
+
+
+def choose(logits: NDArray[np.floating], history: Sequence[int], sampling: Sampling, seed: int) -> int:
+    """The token that follows `history`, given the model's logits for it."""
+    result = scores(logits, history, sampling)
+    if sampling.temperature:
+        result += gumbel_noise(seed, len(history), len(result))
+    return int(result.argmax())
