@@ -1,0 +1,89 @@
+"""The tensors in one weight file, as NumPy arrays that are read when asked for."""
+
+import json
+import math
+import mmap
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+
+
+class Stored(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str  # as the file names it
+    load: Callable[[], np.ndarray] | None  # gives fp32 or fp16; None if the type is not one that we read
+
+
+def open_tensors(path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise ValueError(f"{path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+    return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    """A floating-point NumPy array or PyTorch tensor as fp16 if it is that, else as fp32."""
+    if not isinstance(tensor, np.ndarray):
+        tensor = tensor.detach().cpu()
+        tensor = (tensor if str(tensor.dtype) == "torch.float16" else tensor.float()).numpy()
+    return tensor if tensor.dtype == np.float16 else tensor.astype(np.float32, copy=False)
+
+
+def _open_safetensors(path: Path) -> dict[str, Stored]:
+    """The library checks the file. We map it ourselves, since its NumPy reader copies and has no bf16."""
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, damaged or not a safetensors file ({error})") from None
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    body = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:body])
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        shape, dtype = tuple(entry["shape"]), entry["dtype"]
+        load = partial(_view, data, body + entry["data_offsets"][0], shape, dtype) if dtype in _STORAGE else None
+        tensors[name] = Stored(path, shape, dtype, load)
+    return tensors
+
+
+def _view(data: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    array = np.frombuffer(data, _STORAGE[dtype], math.prod(shape), offset).reshape(shape)
+    if dtype == "BF16":
+        return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
+    # Early writers did not pad the header, so the official files have their floats at odd addresses.
+    return as_array(array if array.flags.aligned else array.copy())
+
+
+def _open_pickle(path: Path) -> dict[str, Stored]:
+    from pickle import UnpicklingError
+    from zipfile import is_zipfile
+
+    import torch
+
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    except UnpicklingError as error:
+        raise ValueError(f"{path} is damaged, or holds more than tensors and so is not safe to open") from error
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"{path} is truncated, damaged or not a PyTorch file ({type(error).__name__})") from error
+    if not isinstance(state, Mapping):
+        raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
+    floats = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+    return {
+        str(name): Stored(path, tuple(t.shape), str(t.dtype), partial(as_array, t) if t.dtype in floats else None)
+        for name, t in state.items()
+        if isinstance(t, torch.Tensor)
+    }
