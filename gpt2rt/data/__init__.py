@@ -1,0 +1,1 @@
+"""From raw text to token shards. Nothing here imports PyTorch."""
