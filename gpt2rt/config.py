@@ -1,7 +1,6 @@
 """The sizes and options of a GPT-2, under the names that config.json gives them."""
 
 import json
-import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -143,11 +142,6 @@ class GPT2Config:
     def gelu_form(self) -> Literal["tanh", "none"]:
         """The activation, as the `approximate` argument of `torch.nn.functional.gelu`."""
         return _GELU_FORMS[self.activation_function]
-
-    @property
-    def residual_init_std(self) -> float:
-        """The paper's initial scale for the 2 * n_layer matrices that write to the residual stream."""
-        return self.initializer_range / math.sqrt(2 * self.n_layer)
 
     def attention_scale(self, layer: int) -> float:
         """The factor on query-key products in the given block."""

@@ -142,6 +142,6 @@ def _fetch(repository: str, *patterns: str) -> Path:
         raise FileNotFoundError(f"{repository!r} is neither a folder nor a public model on the hub ({known})") from None
     except Exception as error:  # the HTTP client's errors have no base class in common across its versions
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise OSError(
+        raise ConnectionError(
             f"{repository!r} is not a folder, is not in the local cache, and could not be downloaded ({known}): {cause}"
         ) from error

@@ -1,0 +1,93 @@
+"""The `gpt2rt` command: argument parsing and printing only.
+
+The command `train-tokenizer` is the function `train_tokenizer` of the module `train_tokenizer`, and so on. Only the
+module of the command that runs is imported, and each leaves its heavy imports to its function.
+"""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from gpt2rt import __version__
+
+COMMANDS = (
+    "generate",
+    "tokenize",
+    "bench",
+    "doctor",
+    "prepare",
+    "train",
+    "plot",
+    "train-tokenizer",
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's mistake gets one line, or with GPT2RT_DEBUG=1 a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a model writes characters that the locale may lack
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _report("warning", str(message))
+            status = _run(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        return 141
+    except Exception as error:
+        if os.environ.get("GPT2RT_DEBUG") == "1" or not (cause := _cause(error)):
+            raise
+        _report("error", cause)
+        return 1
+
+
+def _run(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
+        print(f"gpt2rt {__version__}")
+        return 0
+
+    import typer
+
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"max_content_width": 120})
+    app.callback(help="Run, train and measure GPT-2. `gpt2rt --version` prints the version.")(lambda: None)
+    chosen = arguments[:1] if arguments and arguments[0] in COMMANDS else []
+    for name in chosen or COMMANDS:
+        function = name.replace("-", "_")
+        app.command(name)(getattr(import_module(f"gpt2rt.cli.{function}"), function))
+
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("gpt2rt", arguments or ["--help"], help_option_names=["-h", "--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as done:
+        return done.exit_code
+    except typer.Abort:
+        return 130
+    except typer.TyperException as error:
+        _report("error", f"{error.format_message()} (see `{' '.join(['gpt2rt', *chosen])} --help`)")
+        return error.exit_code
+    return 0
+
+
+def _cause(error: Exception) -> str | None:
+    """What to tell the user, or None if the fault is ours and deserves its traceback."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "can't allocate" in str(error):
+        return f"out of memory. {error}"
+    if isinstance(error, ValueError | TypeError | OSError | ImportError):
+        return str(error) or type(error).__name__
+    return None
+
+
+def _report(level: str, message: str) -> None:
+    from gpt2rt.cli.common import one_line
+
+    print(f"gpt2rt: {level}: {one_line(message)}", file=sys.stderr)

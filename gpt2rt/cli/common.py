@@ -1,0 +1,67 @@
+"""Options and printing that the commands share. Results go to standard output, and all else to standard error."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+Model = Annotated[str, typer.Option("--model", "-m", help="A hub name, such as gpt2 or distilgpt2, or a folder.")]
+Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda or cuda:N.")]
+Weights = Annotated[str, typer.Option("--weights", help="fp32, fp16, bf16 (GPU) or int8 (CPU).")]
+Threads = Annotated[int | None, typer.Option("--threads", min=1, help="CPU threads. By default, one for each core.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def one_line(text: str) -> str:
+    """The text without line breaks, and with the characters that a terminal would obey spelled out."""
+    joined = " ".join(line.strip() for line in text.strip().splitlines())
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in joined)
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    """One line of strict JSON, in which a number that is not finite is null."""
+    print(json.dumps(_finite(value), default=str))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, align: str = "", title: str = "") -> None:
+    """Plain columns that are never cut or wrapped. `align` has a < or > for each column, and is < by default."""
+    lines = [[one_line(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    if title:
+        print(one_line(title))
+    for line in lines:
+        cells = zip(line, align.ljust(len(widths), "<"), widths, strict=True)
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
+
+
+@contextmanager
+def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+    """A bar on standard error, if that is a terminal. Call what it yields with each amount of work done."""
+    if not sys.stderr.isatty():
+        yield lambda amount: None
+        return
+
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(one_line(description)), total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

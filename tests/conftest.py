@@ -1,0 +1,89 @@
+"""Settings and fixtures for the whole suite. tests/checkpoints.py makes the tiny models."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from gpt2rt import hub
+from tests.checkpoints import AWKWARD, TINY, make_checkpoint
+
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU of sm_80 or later")
+    if marker := item.get_closest_marker("hub"):
+        for name in marker.args or ("gpt2", "distilgpt2"):
+            if reason := _unreachable(name):
+                pytest.skip(reason)
+
+
+def _unreachable(name, known={}):  # noqa: B006 (one attempt for each model)
+    if name not in known:
+        try:
+            hub.locate(name, "model")
+            known[name] = None
+        except ConnectionError as error:
+            known[name] = str(error)
+    return known[name]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.default_generator.manual_seed(0)
+    if HAS_GPU:
+        torch.cuda.manual_seed_all(0)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where Triton kernels run: the GPU, or else the CPU under Triton's interpreter."""
+    return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture(scope="session")
+def tiny_config():
+    return TINY
+
+
+@pytest.fixture(scope="session")
+def awkward_config():
+    return AWKWARD
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A checkpoint of TINY with its vocabulary. All tests share it: copy it before you change it."""
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"), TINY)
+
+
+@pytest.fixture(scope="session")
+def awkward_folder(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("awkward"), AWKWARD)
+
+
+@pytest.fixture(scope="session", params=["tiny", "awkward"])
+def any_folder(request):
+    return request.getfixturevalue(f"{request.param}_folder")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process: `status, out, err = cli("generate", "a prompt")`."""
+    from gpt2rt.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
