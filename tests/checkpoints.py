@@ -8,10 +8,11 @@ import numpy as np
 from gpt2rt import weights
 from gpt2rt.config import GPT2Config
 
-MERGES = (
+_MERGES = (
     "Ġ t,h e,Ġ a,i n,Ġt he,e r,o n,Ġ s,r e,Ġ w,a t,e n,Ġ o,i t,i s,a n,o r,e s,Ġ b,e d,Ġ f,in g,Ġ p,o u,Ġa n,a l,a r,"
     "Ġt o,Ġ m,Ġo f,Ġ in,Ġ d,Ġ h,Ġan d,i c,a s,l e,l l,Ġ c,Ġc at,Ġ Ġ,Ċ Ċ,Ã ©,ð Ł"
-).split(",")
+)
+MERGES = _MERGES.split(",")
 END_OF_TEXT = 256 + len(MERGES)
 _VOCABULARY = {"vocab_size": END_OF_TEXT + 1, "bos_token_id": END_OF_TEXT, "eos_token_id": END_OF_TEXT}
 
