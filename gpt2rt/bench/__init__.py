@@ -1,0 +1,17 @@
+"""The workloads behind `gpt2rt bench`. Each suite is a module with `workloads(inputs) -> Iterator[Workload]`."""
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from gpt2rt.bench.harness import Contender, Mismatch, Result, Row, Workload, measure
+from gpt2rt.bench.inputs import Inputs
+
+__all__ = ["SUITES", "Contender", "Inputs", "Mismatch", "Result", "Row", "Workload", "measure", "workloads"]
+
+SUITES = ("tokenizer", "decode", "train")
+
+
+def workloads(suite: str, inputs: Inputs) -> Iterator[Workload]:
+    if suite not in SUITES:
+        raise ValueError(f"there is no benchmark {suite!r}: choose from {', '.join(SUITES)}")
+    return import_module(f"gpt2rt.bench.{suite}").workloads(inputs)

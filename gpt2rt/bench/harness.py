@@ -1,0 +1,156 @@
+"""Check, then time.
+
+Every contender is set up and called twice, and both answers are checked. Those that pass are then timed in rounds,
+one sample each to a round and in rotating order, so that drift in the machine's speed falls on all of them alike.
+"""
+
+import gc
+import math
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpt2rt.bench import hardware
+
+MIN_SAMPLE = 0.25  # seconds; a quicker call is repeated to fill a sample
+MIN_ROUNDS, MAX_ROUNDS = 3, 11
+TIME_FOR_ROUNDS = 8.0  # seconds for each workload, which decides the number of rounds between those two
+SETTLE = 0.02  # seconds before a sample, in which the last contender's threads stop spinning
+
+
+class Mismatch(ValueError):
+    """A contender's answer is wrong."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[[], Any]  # does the whole work once, and returns the answer
+    path: str  # what really runs, such as "C++ (AVX2), fp16 weights, 2 threads"
+    floor: Callable[[hardware.Limits], float] | None = None  # the least seconds that the hardware allows
+    reset: Callable[[], object] | None = None  # called before each run, untimed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Cheap to make: a contender is set up only when its function is called."""
+
+    name: str
+    amount: float  # of work in one call
+    unit: str
+    contenders: Mapping[str, Callable[[], Contender]]
+    check: Callable[[Any, Any], str]  # (answer, the first contender's answer) -> what agreed; or raises Mismatch
+    baseline: str = ""  # whom ratios are taken against; by default the first contender
+    device: str = "cpu"
+    memory: bool = False  # whether to measure peak memory
+
+
+@dataclass
+class Row:
+    """A contender's figures. One that failed has an `error` and was not timed."""
+
+    name: str
+    path: str = ""
+    check: str = ""
+    error: str | None = None
+    traceback: str | None = None
+    first_call: float | None = None  # seconds to set up and answer once, compilation included
+    peak_bytes: int | None = None
+    samples: list[float] = field(default_factory=list)  # seconds for one call
+    median: float | None = None
+    spread: float | None = None  # (slowest - fastest) / median
+    rate: float | None = None  # units a second
+    ratio: float | None = None  # speed over the baseline's
+    share_of_limit: float | None = None
+
+
+@dataclass
+class Result:
+    workload: str
+    amount: float
+    unit: str
+    device: str
+    baseline: str
+    rows: list[Row]
+
+
+@dataclass
+class Entry:
+    """A contender that has passed its checks."""
+
+    contender: Contender
+    row: Row
+    answers: list[Any]
+    seconds: float  # of a warm call
+
+
+def enter(workload: Workload, name: str, expected: list[Any] | None) -> Entry:
+    """Set a contender up and check its first two answers against `expected`, which the first contender has none of."""
+    meter = hardware.MemoryMeter(workload.device) if workload.memory else None
+    start = time.perf_counter()
+    contender = workload.contenders[name]()
+    row, answers = Row(name, contender.path), []
+    for call in range(2):
+        if meter:
+            meter.restart()  # the second call counts: the first may compile, and makes the optimiser's state
+        seconds, answer = _time(contender, workload.device, 1)
+        row.first_call = row.first_call or time.perf_counter() - start
+        row.peak_bytes = meter.peak() if meter else None
+        row.check = workload.check(answer, expected[call] if expected else answer)
+        answers.append(answer)
+    return Entry(contender, row, answers, seconds)
+
+
+def measure(workload: Workload, rounds: int | None = None, report: Callable[[str], None] = lambda _: None) -> Result:
+    """`report` is told of each stage as it begins."""
+    rows: dict[str, Row] = {}
+    entries: list[Entry] = []
+    for name in workload.contenders:
+        report(f"{workload.name}: checking {name}")
+        try:
+            if rows and not entries:
+                raise Mismatch("there is no answer to check against")
+            entries.append(enter(workload, name, entries[0].answers if entries else None))
+            rows[name] = entries[-1].row
+        except Exception as error:  # a compiler that cannot start, say: it is reported, and the others still run
+            rows[name] = Row(name, error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+
+    if entries:
+        report(f"{workload.name}: timing")
+        _take_samples(entries, workload.device, rounds)
+    baseline = workload.baseline or next(iter(rows))
+    for entry in entries:
+        row, floor, base = entry.row, entry.contender.floor, rows[baseline].samples
+        row.median = statistics.median(row.samples)
+        row.spread = (max(row.samples) - min(row.samples)) / row.median
+        row.rate = workload.amount / row.median
+        row.ratio = statistics.median(base) / row.median if base else None
+        row.share_of_limit = floor(hardware.limits(workload.device)) / row.median if floor else None
+    return Result(workload.name, workload.amount, workload.unit, workload.device, baseline, list(rows.values()))
+
+
+def _take_samples(entries: list[Entry], device: str, rounds: int | None) -> None:
+    calls = [1 if entry.contender.reset else math.ceil(MIN_SAMPLE / max(entry.seconds, 1e-6)) for entry in entries]
+    if rounds is None:
+        one_round = sum(count * entry.seconds for count, entry in zip(calls, entries, strict=True))
+        rounds = max(MIN_ROUNDS, min(MAX_ROUNDS, int(TIME_FOR_ROUNDS / max(one_round, 1e-6))))
+    for first in range(rounds):
+        gc.collect()
+        for turn in range(first, first + len(entries)):
+            index = turn % len(entries)
+            time.sleep(SETTLE)
+            entries[index].row.samples.append(_time(entries[index].contender, device, calls[index])[0])
+
+
+def _time(contender: Contender, device: str, calls: int) -> tuple[float, Any]:
+    """Seconds for one call, and the last answer."""
+    if contender.reset:
+        contender.reset()
+    hardware.synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        answer = contender.run()
+    hardware.synchronize(device)
+    return (time.perf_counter() - start) / calls, answer

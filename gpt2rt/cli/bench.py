@@ -1,0 +1,103 @@
+import json
+import os
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gpt2rt.cli.common import Device, Json, Model, Threads, note, one_line, print_json, print_table
+from gpt2rt.files import atomic_path
+
+if TYPE_CHECKING:
+    from gpt2rt.bench import Result
+
+FORMAT = 1  # of the JSON report
+
+
+def bench(
+    suites: Annotated[list[str] | None, typer.Argument(help="tokenizer, decode or train. By default, all.")] = None,
+    model: Model = "gpt2",
+    device: Device = "auto",
+    random_weights: Annotated[bool, typer.Option("--random-weights", help="Use no checkpoint or network.")] = False,
+    text: Annotated[Path | None, typer.Option(help="A text file. By default, Python's language reference.")] = None,
+    only: Annotated[str, typer.Option(help="Run only the workloads with this in their name.")] = "",
+    rounds: Annotated[int | None, typer.Option(min=1, help="Samples of each contender. By default, 3 to 11.")] = None,
+    threads: Threads = None,
+    out: Annotated[Path | None, typer.Option(help="Also write the JSON report here, after each workload.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Check gpt2rt against its baselines, then time them side by side."""
+    from gpt2rt.bench import SUITES, Inputs, hardware, measure, workloads
+
+    device = hardware.select(device, threads)
+    inputs = Inputs(model=model, device=device, random_weights=random_weights, text_file=text, threads=threads)
+    chosen = [workloads(suite, inputs) for suite in dict.fromkeys(suites or SUITES)]
+    pending = [workload for suite in chosen for workload in suite if only in workload.name]
+    if not pending:
+        raise ValueError(f"no workload has {only!r} in its name")
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+
+    report: dict[str, Any] = {
+        "format": FORMAT,
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": hardware.describe(device),
+        "limits": hardware.limits(device)._asdict(),
+        "model": model,
+        "random_weights": random_weights,
+        "text": text.name if text else None,
+        "threads": threads,
+        "results": [],
+    }
+    if not as_json:
+        _print_heading(report)
+    failures = []
+    while pending:  # each workload is dropped when done, with all that it holds
+        result = measure(pending.pop(0), rounds, note)
+        report["results"].append(asdict(result))
+        for row in result.rows:
+            if row.error:
+                failures.append(f"{row.name} in {result.workload}")
+                note(str(row.traceback) if os.environ.get("GPT2RT_DEBUG") == "1" else one_line(row.error))
+        if not as_json:
+            _print_result(result)
+        if out:
+            with atomic_path(out) as scratch:
+                scratch.write_text(json.dumps(report, indent=1) + "\n")
+    if as_json:
+        print_json(report)
+    if failures:
+        raise ValueError(f"failed, and so not timed: {'; '.join(failures)}")
+
+
+def _print_heading(report: dict[str, Any]) -> None:
+    machine, limits = report["machine"], report["limits"]
+    print(f"Machine  {machine['gpu'] + '; ' if machine['gpu'] else ''}{machine['cpu']}, {machine['cores']} cores")
+    print(f"Limits   {limits['bandwidth'] / 1e9:,.0f} GB/s and {limits['flops'] / 1e9:,.0f} GFLOP/s, as measured")
+    print("Software", ", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
+    print(f"Model    {one_line(report['model'])}{', random weights' if report['random_weights'] else ''}", flush=True)
+
+
+def _print_result(result: "Result") -> None:
+    def column(field: str, form: str, unit: float = 1) -> list[str]:
+        values = (getattr(row, field) for row in result.rows)
+        return ["" if value is None else form.format(value / unit) for value in values]
+
+    columns = {
+        "": [row.name for row in result.rows],
+        f"{result.unit}/s": column("rate", "{:,.1f}"),
+        "ms": column("median", "{:,.2f}", 1e-3),
+        "spread": column("spread", "{:.0%}"),
+        "ratio": column("ratio", "{:.2f}x"),
+        "of limit": column("share_of_limit", "{:.0%}"),
+        "peak GiB": column("peak_bytes", "{:.2f}", 2**30),
+        "path": [row.path for row in result.rows],
+        "check": [f"FAILED: {one_line(row.error)[:100]}" if row.error else row.check for row in result.rows],
+    }
+    shown = {title: cells for title, cells in columns.items() if any(cells)}
+    align = "".join("<" if title in ("", "path", "check") else ">" for title in shown)
+    print()
+    print_table(list(shown), zip(*shown.values(), strict=True), align=align, title=result.workload)
+    print(end="", flush=True)
