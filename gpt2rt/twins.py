@@ -1,0 +1,153 @@
+"""Each op in plain PyTorch: the path for devices without our kernels, and the oracle that the kernels are tested on.
+
+`gpt2rt.ops` documents and checks the arguments.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORED = -100
+_CHUNK_LOGITS = 2**24  # logits that the loss holds at a time
+
+
+def attention(
+    qkv: Tensor,
+    n_head: int,
+    keys: Tensor | None,
+    values: Tensor | None,
+    key_mask: Tensor | None,
+    starts: Tensor | None,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    q, k, v = (part.unflatten(2, (n_head, -1)).transpose(1, 2) for part in qkv.chunk(3, 2))  # (batch, head, time, size)
+    if keys is not None and values is not None:
+        k, v = keys, values
+    n_queries, n_keys = q.shape[2], k.shape[2]
+    if key_mask is None and starts is None and (keys is None or n_queries in (1, n_keys)):
+        causal = keys is None or n_queries != 1
+        out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=bool(causal), scale=scale)
+    else:
+        places = torch.arange(n_keys, device=qkv.device)
+        visible = (places <= places[n_keys - n_queries :, None])[None]  # (batch, query, key)
+        if key_mask is not None:
+            visible = visible & key_mask.bool()[:, None]
+        if starts is not None:
+            visible = visible & (places >= starts[:, :, None])
+        blind = ~visible.any(2, keepdim=True)  # some of PyTorch's kernels give NaN for a query with no key
+        out = F.scaled_dot_product_attention(q, k, v, (visible | blind)[:, None], dropout, scale=scale)
+        out = out.masked_fill(blind[:, None], 0)
+    return out.transpose(1, 2).flatten(2)
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, dropout: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    stream = F.dropout(x, dropout) if dropout else x
+    if residual is not None:
+        stream = residual + stream
+    wide = torch.promote_types(stream.dtype, gain.dtype)
+    return F.layer_norm(stream.to(wide), gain.shape, gain.to(wide), shift.to(wide), eps).to(dtype), stream
+
+
+def layer_norm_gelu(
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor,
+    shift: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor | None,
+    out_bias: Tensor | None,
+    eps: float,
+    dropout: float,
+    approximate: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    normed, stream = add_layer_norm(x, residual, gain, shift, eps, dropout, dtype)
+    before = F.linear(normed, weight, bias)
+    if out_weight is None:
+        return F.gelu(before, approximate=approximate), stream
+    return F.linear(F.gelu(before, approximate=approximate), out_weight, out_bias), stream
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def logits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    wide = torch.promote_types(dtype, torch.float32)
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(x.to(wide), weight.to(wide))
+
+
+def _loss_in_chunks(
+    x: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, need_dx: bool, need_d_weight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss and its gradients (empty where not needed), from one reused buffer of logits."""
+    wide = torch.promote_types(dtype, torch.float32)
+    loss = x.new_zeros((), dtype=wide)
+    dx = x.new_zeros(x.shape if need_dx else 0, dtype=wide)
+    d_weight = x.new_zeros(weight.shape if need_d_weight else 0, dtype=wide)
+    if dtype != wide:
+        # A trained head gives logits near -100, where bf16 has steps of 0.5. Centring it leaves the softmax as it is.
+        weight = weight.to(wide) - weight.mean(0, dtype=wide)
+    weight = weight.to(dtype)
+
+    labelled = (labels != IGNORED).nonzero()[:, 0]
+    chunks = labelled.chunk(max(1, -(-len(labelled) * len(weight) // _CHUNK_LOGITS)))
+    buffer = x.new_empty(len(chunks[0]), len(weight), dtype=dtype)
+    for rows in chunks:
+        inputs, targets = x[rows].to(dtype), labels[rows, None]
+        scores = torch.mm(inputs, weight.T, out=buffer[: len(rows)]).to(wide)
+        scores -= scores.amax(1, keepdim=True)
+        own = scores.gather(1, targets)
+        total = scores.exp_().sum(1, keepdim=True)
+        loss += (total.log() - own).sum()
+        if not (need_dx or need_d_weight):
+            continue
+        d_scores = scores.div_(total).scatter_add_(1, targets, torch.full_like(own, -1)).to(dtype)
+        if need_dx:
+            dx[rows] = (d_scores @ weight).to(wide)
+        if need_d_weight and dtype == wide:
+            d_weight.addmm_(d_scores.T, inputs)
+        elif need_d_weight:
+            d_weight += d_scores.T @ inputs
+    return loss, dx, d_weight
+
+
+# The number of chunks depends on the labels, so `torch.compile` gets the loop as one operator.
+_loss_operator = torch.library.custom_op("gpt2rt::loss_in_chunks", _loss_in_chunks, mutates_args=())
+
+
+@_loss_operator.register_fake
+def _loss_shapes(
+    x: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, need_dx: bool, need_d_weight: bool
+) -> tuple[Tensor, ...]:
+    shapes = (), x.shape if need_dx else (0,), weight.shape if need_d_weight else (0,)
+    return tuple(x.new_empty(shape, dtype=torch.promote_types(dtype, torch.float32)) for shape in shapes)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """The gradients are found along with the loss, while each chunk of logits exists. Backward only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, training: bool) -> Tensor:
+        compute = _loss_operator if torch.compiler.is_compiling() else _loss_in_chunks
+        ctx.needs = training and x.requires_grad, training and weight.requires_grad
+        with torch.autocast(x.device.type, enabled=False):
+            loss, dx, d_weight = compute(x, weight, labels, dtype, *ctx.needs)
+        ctx.save_for_backward(dx, d_weight)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        dx, d_weight = ctx.saved_tensors
+        return dx * d_loss if ctx.needs[0] else None, d_weight * d_loss if ctx.needs[1] else None, None, None, None
+
+
+def summed_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
+    return _SummedLoss.apply(x, weight, labels, dtype, torch.is_grad_enabled())
