@@ -19,6 +19,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Where there is a GPU, `-m gpu` also selects the tests that would otherwise run in Triton's interpreter."""
+    for item in items:
+        if HAS_GPU and "device" in getattr(item, "fixturenames", ()):
+            item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA GPU of sm_80 or later")

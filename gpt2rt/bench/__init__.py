@@ -1,5 +1,6 @@
 """The workloads behind `gpt2rt bench`. Each suite is a module with `workloads(inputs) -> Iterator[Workload]`."""
 
+import runpy
 from collections.abc import Iterator
 from importlib import import_module
 
@@ -12,6 +13,12 @@ SUITES = ("tokenizer", "decode", "train")
 
 
 def workloads(suite: str, inputs: Inputs) -> Iterator[Workload]:
+    """`suite` is one of SUITES, or a Python file that defines `workloads`, as those in benches/ do."""
+    if suite.endswith(".py"):
+        define = runpy.run_path(suite).get("workloads")
+        if define is None:
+            raise ValueError(f"{suite} defines no function called workloads")
+        return define(inputs)
     if suite not in SUITES:
         raise ValueError(f"there is no benchmark {suite!r}: choose from {', '.join(SUITES)}")
     return import_module(f"gpt2rt.bench.{suite}").workloads(inputs)

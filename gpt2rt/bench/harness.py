@@ -45,6 +45,7 @@ class Workload:
     baseline: str = ""  # whom ratios are taken against; by default the first contender
     device: str = "cpu"
     memory: bool = False  # whether to measure peak memory
+    prepare: Callable[[], object] = lambda: None  # loads what the contenders share, so that it is counted against none
 
 
 @dataclass
@@ -88,6 +89,8 @@ class Entry:
 
 def enter(workload: Workload, name: str, expected: list[Any] | None) -> Entry:
     """Set a contender up and check its first two answers against `expected`, which the first contender has none of."""
+    workload.prepare()
+    gc.collect()  # now, because freeing a CUDA graph while another is being captured is an error
     meter = hardware.MemoryMeter(workload.device) if workload.memory else None
     start = time.perf_counter()
     contender = workload.contenders[name]()
@@ -105,6 +108,7 @@ def enter(workload: Workload, name: str, expected: list[Any] | None) -> Entry:
 
 def measure(workload: Workload, rounds: int | None = None, report: Callable[[str], None] = lambda _: None) -> Result:
     """`report` is told of each stage as it begins."""
+    workload.prepare()  # a bad input stops everything, and is not one contender's failure
     rows: dict[str, Row] = {}
     entries: list[Entry] = []
     for name in workload.contenders:

@@ -27,9 +27,7 @@ class Inputs:
     def text(self) -> str:
         """The user's text, or else the language reference that Python carries for `help()`."""
         if self.text_file is None:
-            from pydoc_data.topics import topics
-
-            return "\n\n".join(topics.values())
+            return _language_reference()
 
         from gpt2rt.textfiles import open_text
 
@@ -61,11 +59,9 @@ class Inputs:
         return tensors
 
     def tokens(self, rows: int, length: int) -> np.ndarray:
-        """Ids (rows, length): the start of the text, or random ones for a model with random weights or no vocabulary."""
+        """Ids (rows, length): the start of the text, or random ones given random weights or no vocabulary."""
         if self._text_ids is None:
             return np.random.default_rng(0).integers(self.config.vocab_size, size=(rows, length))
-        if len(self._text_ids) < rows * length:  # repeating it would let the engine share work between equal prompts
-            raise ValueError(f"the text has {len(self._text_ids):,} tokens, and this workload needs {rows * length:,}")
         return self._text_ids[: rows * length].reshape(rows, length).astype(np.int64)
 
     @cached_property
@@ -82,4 +78,12 @@ class Inputs:
             folder = hub.locate(self._checkpoint.folder, "tokenizer")
         except FileNotFoundError:
             return None
-        return np.array(Tokenizer.from_pretrained(folder).encode_ordinary(self.text[: 2**20]))
+        # A short text is continued with another. Repeating it would let the engine share work between equal prompts.
+        text = self.text[: 2**20] + "\n\n" + _language_reference()
+        return np.array(Tokenizer.from_pretrained(folder).encode_ordinary(text))
+
+
+def _language_reference() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n\n".join(topics.values())

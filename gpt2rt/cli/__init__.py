@@ -70,9 +70,11 @@ def _run(arguments: list[str]) -> int:
         return done.exit_code
     except typer.Abort:
         return 130
-    except typer.TyperException as error:
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # the class of usage errors depends on Typer's version
+            raise
         _report("error", f"{error.format_message()} (see `{' '.join(['gpt2rt', *chosen])} --help`)")
-        return error.exit_code
+        return 2
     return 0
 
 

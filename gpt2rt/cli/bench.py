@@ -17,7 +17,10 @@ FORMAT = 1  # of the JSON report
 
 
 def bench(
-    suites: Annotated[list[str] | None, typer.Argument(help="tokenizer, decode or train. By default, all.")] = None,
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(help="tokenizer, decode, train (the default is all three), or a file from benches/."),
+    ] = None,
     model: Model = "gpt2",
     device: Device = "auto",
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Use no checkpoint or network.")] = False,

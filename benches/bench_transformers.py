@@ -1,0 +1,69 @@
+"""transformers as a peer: `generate`, and a training step with its peak memory.
+
+Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_transformers.py` interleaves them.
+"""
+
+import tempfile
+from dataclasses import replace
+from functools import partial
+
+import torch
+import transformers
+
+from gpt2rt import weights
+from gpt2rt.bench import Contender, decode, train
+
+
+def workloads(inputs):
+    for generation in decode.generations(inputs):
+        peers = {"transformers": partial(generate, generation)}
+        if inputs.on_gpu and generation.batch == 1 and generation.new > 1:
+            peers["transformers, static cache"] = partial(generate, generation, cache_implementation="static")
+        yield against(generation.workload(), peers, "gpt2rt fp16")
+
+    # A GPU gets the small step of fine-tuning, where launches dominate.
+    training = train.Training(inputs, 8, 128, dropout=0.1) if inputs.on_gpu else train.Training(inputs, 4, 256)
+    training = replace(training, length=min(training.length, inputs.config.n_positions))
+    yield against(training.workload(), {"transformers": partial(train_step, training)}, "gpt2rt")
+
+
+def against(workload, peers, ours):
+    contenders = peers | {ours: workload.contenders[ours]}
+    return replace(workload, name=f"{workload.name} (transformers)", contenders=contenders, baseline="transformers")
+
+
+def load(config, inputs, dtype):
+    with tempfile.TemporaryDirectory() as folder:
+        weights.write(folder, config, inputs.tensors)
+        model = transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=dtype).to(inputs.device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # off the mapped file, as they are once training has begun
+    return model
+
+
+def generate(generation, **options):
+    inputs, precision = generation.inputs, generation.baseline_weights
+    model = load(inputs.config, inputs, torch.float16 if precision == "fp16" else torch.float32)
+    model.generation_config.eos_token_id = None
+
+    def run():
+        ids = generation.prompts.to(inputs.device)
+        mask = torch.ones_like(ids)
+        ids = model.generate(ids, attention_mask=mask, max_new_tokens=generation.new, pad_token_id=0, **options)
+        return decode.Answer(ids[:, generation.prompt :].tolist(), precision)
+
+    return Contender(run, f"transformers {transformers.__version__}, {precision}", generation.floor(precision))
+
+
+def train_step(training):
+    model = load(training.config, training.inputs, torch.float32).train()
+    ids, targets = training.data()
+
+    def loss():
+        return model(ids, labels=ids, shift_labels=targets, use_cache=False).loss
+
+    return training.plain_step(model, loss, f"transformers {transformers.__version__}")
+
+
+def test_against_transformers(contest):
+    contest()

@@ -1,0 +1,148 @@
+"""Prefill and decode: whole calls, from the prompts' ids on the host to the new ids on the host."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from gpt2rt import reference
+from gpt2rt.bench import costs
+from gpt2rt.bench.graphed import GraphedReference
+from gpt2rt.bench.hardware import Limits
+from gpt2rt.bench.harness import Contender, Mismatch, Workload
+from gpt2rt.bench.inputs import Inputs
+from gpt2rt.engine import Engine, devices
+
+SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "seed": 0}
+
+# How far the reference's logit for a chosen token may lie below its best, in standard deviations of the logits.
+# Rounding can only turn a near tie, while a token picked by a broken model lies about 4 below.
+MARGIN = {"fp32": 1e-3, "fp16": 0.1, "int8": 0.25}
+_WEIGHT_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
+
+
+class Answer(NamedTuple):
+    tokens: list[list[int]]
+    weights: str
+    top_k: int = 1
+
+
+def workloads(inputs: Inputs) -> Iterator[Workload]:
+    return (generation.workload() for generation in generations(inputs))
+
+
+def generations(inputs: Inputs) -> list["Generation"]:
+    """A model with a short context gets shorter texts."""
+    sizes = [(1, 512, 1), (1, 128, 128), (32, 128, 128)] if inputs.on_gpu else [(1, 512, 1), (1, 32, 64), (8, 32, 32)]
+    half = max(inputs.config.n_positions // 2, 1)
+    return [Generation(inputs, batch, min(prompt, half), min(new, half)) for batch, prompt, new in sizes]
+
+
+@dataclass(frozen=True)
+class Generation:
+    inputs: Inputs
+    batch: int
+    prompt: int  # tokens in each prompt
+    new: int  # tokens to add to each; with 1, this is a prefill
+
+    def workload(self) -> Workload:
+        contenders: dict[str, Callable[[], Contender]] = {"reference": self.eager}
+        if self.inputs.on_gpu:
+            contenders["reference, graphed"] = partial(self.graphed, compiled=False)
+            contenders["reference, compiled"] = partial(self.graphed, compiled=True)
+            contenders["gpt2rt fp16"] = partial(self.engine, "fp16")
+            if self.new > 1:
+                contenders["gpt2rt fp16, sampled"] = partial(self.engine, "fp16", **SAMPLING)
+        else:
+            contenders |= {f"gpt2rt {weights}": partial(self.engine, weights) for weights in ("fp32", "fp16", "int8")}
+        prefill, shape = self.new == 1, f"{self.batch} x {self.prompt}"
+        return Workload(
+            name=f"prefill {shape}" if prefill else f"decode {shape} + {self.new}",
+            amount=self.batch * (self.prompt if prefill else self.new),
+            unit="tokens",
+            contenders=contenders,
+            check=self.check,
+            baseline="reference, compiled" if self.inputs.on_gpu else "reference",
+            device=self.inputs.device,
+            prepare=lambda: (self.inputs.tensors, self.prompts),
+        )
+
+    @cached_property
+    def prompts(self) -> torch.Tensor:
+        return torch.from_numpy(self.inputs.tokens(self.batch, self.prompt))
+
+    @property
+    def baseline_weights(self) -> str:
+        return "fp16" if self.inputs.on_gpu else "fp32"
+
+    def eager(self) -> Contender:
+        model, weights = self._baseline(), self.baseline_weights
+
+        def run() -> Answer:
+            ids = model.generate(self.prompts.to(self.inputs.device), self.new)
+            return Answer(ids[:, self.prompt :].tolist(), weights)
+
+        return Contender(run, f"PyTorch, {weights}", self.floor(weights))
+
+    def graphed(self, *, compiled: bool) -> Contender:
+        generate = GraphedReference(self._baseline(), self.prompts.to(self.inputs.device), self.new, compiled=compiled)
+        path = f"PyTorch, {self.baseline_weights}, {'torch.compile, ' if compiled else ''}CUDA graphs"
+        return Contender(
+            lambda: Answer(generate(self.prompts).tolist(), self.baseline_weights),
+            path,
+            self.floor(self.baseline_weights),
+        )
+
+    def engine(self, weights: str, **sampling: Any) -> Contender:
+        inputs, prompts = self.inputs, self.prompts.tolist()
+        build = devices.choose_runner(inputs.device, weights, None if inputs.on_gpu else inputs.threads, "auto")
+        engine = Engine(build(inputs.config, inputs.tensors, ()))
+
+        def run() -> Answer:
+            completions = engine.generate(prompts, self.new, ignore_eos=True, **sampling)
+            return Answer([completion.token_ids for completion in completions], weights, sampling.get("top_k", 1))
+
+        return Contender(run, engine.description, self.floor(weights))
+
+    def floor(self, weights: str) -> Callable[[Limits], float] | None:
+        if weights == "int8" and self.new == 1:
+            return None  # bound by integer products, whose limit is not measured
+        sizes = self.batch, self.prompt, self.new, _WEIGHT_BYTES[weights], 4 if weights == "fp32" else 2
+        return lambda limits: costs.generation_floor(limits, self.inputs.config, *sizes)
+
+    def check(self, answer: Answer, _: Answer) -> str:
+        """The fp32 reference reads each text back, so that one near tie does not excuse all the tokens after it."""
+        if [len(row) for row in answer.tokens] != [self.new] * self.batch:
+            raise Mismatch(f"expected {self.batch} rows of {self.new} tokens")
+        tokens = torch.tensor(answer.tokens, device=self.inputs.device)
+        ids = torch.cat([self.prompts.to(tokens.device), tokens[:, :-1]], 1)
+        key = str(answer.tokens)
+        if key not in self._shortfalls:
+            with torch.no_grad():
+                hidden = self._oracle.hidden_states(ids)[:, self.prompt - 1 :]
+                logits = F.linear(hidden, self._oracle.head())[..., : self.inputs.config.vocab_size]
+            leaders = logits.topk(min(SAMPLING["top_k"], logits.shape[-1])).values
+            self._shortfalls[key] = (leaders - logits.gather(2, tokens[..., None])) / logits.std(-1, keepdim=True)
+        shortfall = self._shortfalls[key][..., : answer.top_k][..., -1]
+        wanted = "the reference's best" if answer.top_k == 1 else f"in the reference's top {answer.top_k}"
+        if not shortfall.max() <= MARGIN[answer.weights]:
+            raise Mismatch(f"a token misses being {wanted} by {shortfall.max():.3g} standard deviations of the logits")
+        return f"{int((shortfall <= 0).sum())} of {shortfall.numel()} tokens {wanted}"
+
+    @cached_property
+    def _shortfalls(self) -> dict[str, torch.Tensor]:
+        """For each answer checked so far, how far its tokens lie below each of the reference's leading ones."""
+        return {}
+
+    @cached_property
+    def _oracle(self) -> reference.GPT2:
+        return reference.GPT2.from_tensors(self.inputs.config, self.inputs.tensors).to(self.inputs.device)
+
+    def _baseline(self) -> reference.GPT2:
+        if not self.inputs.on_gpu:
+            return self._oracle
+        model = reference.GPT2.from_tensors(self.inputs.config, self.inputs.tensors)
+        return model.to(self.inputs.device, torch.float16).requires_grad_(False)

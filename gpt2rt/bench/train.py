@@ -1,0 +1,136 @@
+"""A whole training step: forward, backward, clipping and AdamW. On a GPU, in bf16 with fp32 master weights."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gpt2rt import reference
+from gpt2rt.backend import uses_triton
+from gpt2rt.bench import costs
+from gpt2rt.bench.hardware import Limits
+from gpt2rt.bench.harness import Contender, Mismatch, Workload
+from gpt2rt.bench.inputs import Inputs
+from gpt2rt.config import GPT2Config
+from gpt2rt.model import GPT2
+from gpt2rt.train.optimizers import StepOptions
+from gpt2rt.train.step import make_step
+
+LEARNING_RATE = 1e-5  # low, so that the second step, which is checked too, does not magnify the first one's rounding
+
+# Relative, for (loss, gradient norm). The reference is the looser side: on a CPU `clip_grad_norm_` loses 0.3% in its
+# fp32 sum, and under autocast the logits are rounded to bf16. With dropout each contender draws its own masks.
+_TOLERANCE = {"fp32": (1e-4, 1e-2), "bf16": (2e-2, 0.15), "dropout": (5e-2, 0.5)}
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Answer(NamedTuple):
+    loss: Tensor
+    norm: Tensor  # of the gradient, before clipping
+
+
+def workloads(inputs: Inputs) -> Iterator[Workload]:
+    batch, length = (32, 1024) if inputs.on_gpu else (4, 256)
+    yield Training(inputs, batch, min(length, inputs.config.n_positions)).workload()
+
+
+@dataclass(frozen=True)
+class Training:
+    inputs: Inputs
+    batch: int
+    length: int
+    dropout: float = 0.0
+
+    def workload(self) -> Workload:
+        contenders: dict[str, Callable[[], Contender]] = {"reference": partial(self.baseline, compiled=False)}
+        if self.inputs.on_gpu:
+            contenders["reference, compiled"] = partial(self.baseline, compiled=True)
+        return Workload(
+            name=f"train {self.batch} x {self.length}" + (f", dropout {self.dropout}" if self.dropout else ""),
+            amount=self.batch * self.length,
+            unit="tokens",
+            contenders=contenders | {"gpt2rt": self.ours},
+            check=self.check,
+            baseline=list(contenders)[-1],
+            device=self.inputs.device,
+            memory=True,
+            prepare=lambda: (self.inputs.tensors, self.data()),
+        )
+
+    @property
+    def config(self) -> GPT2Config:
+        return replace(self.inputs.config, resid_pdrop=self.dropout, embd_pdrop=self.dropout, attn_pdrop=self.dropout)
+
+    @property
+    def options(self) -> StepOptions:
+        return StepOptions(dtype=torch.bfloat16 if self.inputs.on_gpu else torch.float32)
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.inputs.on_gpu else "fp32"
+
+    def data(self) -> tuple[Tensor, Tensor]:
+        """Inputs and their targets."""
+        ids = torch.from_numpy(self.inputs.tokens(self.batch, self.length + 1)).to(self.inputs.device)
+        return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
+
+    def ours(self) -> Contender:
+        model, (ids, targets) = self._load(GPT2), self.data()
+        step = make_step(model, self.options)
+        batches = [{"input_ids": ids, "shift_labels": targets}]
+        kernels = "Triton kernels" if uses_triton("auto", model.wte.weight) else "PyTorch twins"
+        path = f"{kernels}, {self.precision}, {type(step).__name__}"
+        return Contender(lambda: Answer(*step(batches, targets.numel(), LEARNING_RATE)), path, self.floor)
+
+    def baseline(self, *, compiled: bool) -> Contender:
+        model, (ids, targets) = self._load(reference.GPT2), self.data()
+
+        def loss() -> Tensor:  # the logits stay inside, or a compiled backward pass would make them a gradient of zeros
+            return model(ids, shift_labels=targets).loss
+
+        if compiled:
+            return self.plain_step(model, torch.compile(loss, fullgraph=True, dynamic=False), "PyTorch, torch.compile")
+        return self.plain_step(model, loss, "PyTorch")
+
+    def plain_step(self, model: nn.Module, compute_loss: Callable[[], Tensor], path: str) -> Contender:
+        """The loop that PyTorch's users write, with the same recipe as ours."""
+        options, parameters = self.options, list(model.parameters())
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, LEARNING_RATE, (options.beta1, options.beta2), options.eps, fused=True)
+
+        def run() -> Answer:
+            with torch.autocast(parameters[0].device.type, torch.bfloat16, enabled=self.inputs.on_gpu):
+                loss = compute_loss()
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(parameters, options.clip)
+            optimizer.step()
+            optimizer.zero_grad()
+            return Answer(loss.detach(), norm)
+
+        return Contender(run, f"{path}, {self.precision}, fused AdamW", self.floor)
+
+    def floor(self, limits: Limits) -> float:
+        return costs.training_floor(limits, self.config, self.batch, self.length)
+
+    def check(self, answer: Answer, expected: Answer) -> str:
+        tolerances = _TOLERANCE["dropout" if self.dropout else self.precision]
+        for name, value, wanted, tolerance in zip(("loss", "gradient norm"), answer, expected, tolerances, strict=True):
+            if not abs(value - wanted) <= tolerance * wanted:
+                raise Mismatch(f"the {name} is {value:.6g}, and the reference's is {wanted:.6g}")
+        return f"second step's loss {answer.loss:.4f}, gradient norm {answer.norm:.3f}"
+
+    def _load(self, kind: Callable[[GPT2Config], Model]) -> Model:
+        with torch.device("meta"):
+            model = kind(self.config)
+        state = {
+            name: torch.from_numpy(array.astype("float32", order="C")) for name, array in self.inputs.tensors.items()
+        }
+        model.load_state_dict(state, assign=True)
+        return model.to(self.inputs.device).train()
