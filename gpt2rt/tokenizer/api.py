@@ -1,0 +1,359 @@
+"""The `Tokenizer` class: tiktoken's methods and rules over the C++ core."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from gpt2rt import _bpe, hub
+from gpt2rt.tokenizer import formats, unstable
+from gpt2rt.tokenizer.formats import END_OF_TEXT, AddedToken, Definition
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Text = str | bytes  # bytes are UTF-8
+Specials = Literal["all"] | Collection[str]
+
+DEFAULT_THREADS = 8  # at most: each has 12 MiB of caches, and memory bandwidth leaves little to gain from more
+_SHORT_TEXT = 1 << 16  # characters; so little is never shared among threads
+_TRAINING_BATCH = 1 << 23  # characters handed to the trainer at once
+_SPARE_TOKENS = 32  # vocabularies hold a few plain tokens that no merge produces; more mean that merges are missing
+
+
+class Tokenizer:
+    """Text to token ids and back. Make one with `from_pretrained` or `train`.
+
+    It may be shared by threads, inherited through a fork, and pickled. `num_threads` never changes an id; by default a
+    long text or a batch is shared among up to 8 cores.
+    """
+
+    def __init__(self, definition: Definition, name: str = "", *, portable: bool = False) -> None:
+        self.name = name
+        self._core = _bpe.Tokenizer(definition.vocab, definition.merges, definition.added, portable)
+        self._added, self._settings = definition.added, definition.settings
+        self._unlisted = {token.id for token in self._added if token.content not in definition.vocab}
+        self._special_ids = {token.content: token.id for token in self._added if token.special}
+        self._as_text = self._treatments((), ())
+        self._as_refused = self._treatments((), self._special_ids)
+        self._as_tokens = self._treatments(self._special_ids, ())
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | os.PathLike[str]) -> Tokenizer:
+        """Load from the hub, or from a folder with tokenizer.json, or with vocab.json and merges.txt."""
+        folder = hub.locate(name_or_folder, "tokenizer")
+        definition = formats.read(folder)
+        has_json = (folder / "tokenizer.json").is_file()
+        source = folder / "tokenizer.json" if has_json else f"{folder / 'vocab.json'} and merges.txt"
+        try:
+            tokenizer = cls(definition, os.fspath(name_or_folder))
+        except ValueError as error:
+            raise ValueError(f"{source}: {error}") from None
+        if not has_json:  # unlike JSON, a list of lines that was cut short still parses
+            spare = set(tokenizer._core.unreachable_tokens()) - {token.id for token in definition.added}
+            plain = sum(not tokenizer._core.decode([id]).startswith((b"<", b"[")) for id in spare)
+            if plain > _SPARE_TOKENS:
+                raise ValueError(f"{folder / 'merges.txt'} is truncated: no merge produces {plain:,} of the tokens")
+        return tokenizer
+
+    @classmethod
+    def train(
+        cls,
+        texts: Iterable[Text],
+        vocab_size: int,
+        *,
+        special_tokens: Sequence[str] = (END_OF_TEXT,),
+        min_frequency: int = 2,
+        num_threads: int | None = None,
+    ) -> Tokenizer:
+        """Learn a vocabulary from documents, which are read once and not kept.
+
+        As in GPT-2, the ids are the 256 bytes, the merges in order, then the special tokens, of which the first ends a
+        text. No merge is learned from a special token's text. The vocabulary is smaller than `vocab_size` if the
+        documents run out of pairs that occur `min_frequency` times.
+        """
+        if isinstance(texts, str | bytes) or isinstance(special_tokens, str):
+            raise TypeError("texts and special_tokens are lists of strings, not one string")
+        specials = list(special_tokens)
+        smallest = 256 + len(specials)
+        if not smallest <= operator.index(vocab_size) <= _bpe.MAX_IDS:
+            raise ValueError(f"vocab_size must be from {smallest} to {_bpe.MAX_IDS:,}, not {vocab_size:,}")
+        if not 1 <= operator.index(min_frequency) < 2**63:
+            raise ValueError(f"min_frequency must be at least 1 and below 2**63, not {min_frequency}")
+
+        trainer = _bpe.Trainer(specials, _threads(num_threads))
+        for batch in _batches(texts):
+            trainer.count(batch)
+        merges = trainer.learn(vocab_size - smallest, min_frequency)
+
+        spellings = sorted(_bpe.spell(bytes([byte])) for byte in range(256)) + [left + right for left, right in merges]
+        vocab = {spelling: id for id, spelling in enumerate(spellings)}
+        added = [AddedToken(content, vocab.setdefault(content, len(vocab)), special=True) for content in specials]
+        roles = dict.fromkeys(("bos_token", "eos_token", "unk_token"), specials[0]) if specials else {}
+        return cls(Definition(vocab, [f"{left} {right}" for left, right in merges], added, roles), "trained")
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files that `from_pretrained`, transformers and the tokenizers library open."""
+        formats.write(Path(folder).expanduser(), self._definition())
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self.name!r}, {self.n_vocab:,} tokens>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._definition(), self.name)
+
+    # Encoding
+
+    def encode(
+        self,
+        text: Text,
+        *,
+        allowed_special: Specials = (),
+        disallowed_special: Specials = "all",
+        num_threads: int | None = None,
+    ) -> list[int]:
+        """The ids of a text.
+
+        A special token's text becomes that token if it is in `allowed_special`, raises ValueError if it is in
+        `disallowed_special` (by default, all that are not allowed), and is plain text otherwise.
+        """
+        treatments = self._resolve((text,), allowed_special, disallowed_special)
+        return self._core.encode_to_list(text, treatments, _threads(num_threads, text))
+
+    def encode_ordinary(self, text: Text, *, num_threads: int | None = None) -> list[int]:
+        """The ids of a text in which special tokens are plain text."""
+        return self._core.encode_to_list(text, self._as_text, _threads(num_threads, text))
+
+    def encode_to_numpy(
+        self,
+        text: Text,
+        *,
+        allowed_special: Specials = (),
+        disallowed_special: Specials = "all",
+        num_threads: int | None = None,
+    ) -> NDArray[np.uint32]:
+        """`encode`, straight into an array."""
+        treatments = self._resolve((text,), allowed_special, disallowed_special)
+        return self._core.encode_to_array(text, treatments, _threads(num_threads, text))
+
+    def encode_batch(
+        self,
+        text: Iterable[Text],
+        *,
+        num_threads: int | None = None,
+        allowed_special: Specials = (),
+        disallowed_special: Specials = "all",
+    ) -> list[list[int]]:
+        """`encode` for each text."""
+        texts = _listed(text)
+        treatments = self._resolve(texts, allowed_special, disallowed_special)
+        return self._core.encode_to_lists(texts, treatments, _threads(num_threads))
+
+    def encode_ordinary_batch(self, text: Iterable[Text], *, num_threads: int | None = None) -> list[list[int]]:
+        """`encode_ordinary` for each text."""
+        return self._core.encode_to_lists(_listed(text), self._as_text, _threads(num_threads))
+
+    def encode_documents(
+        self,
+        texts: Iterable[Text],
+        *,
+        append_eot: bool = False,
+        allowed_special: Specials = (),
+        num_threads: int | None = None,
+    ) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """The ids of all texts in one array, and how many each has, its end-of-text token included.
+
+        This is the call for a corpus, so a special token that is not allowed is plain text.
+        """
+        treatments = self._resolve((), allowed_special, ())
+        end = self.eot_token if append_eot else None
+        return self._core.encode_to_arrays(_listed(texts), treatments, _threads(num_threads), end)
+
+    def encode_with_unstable(
+        self, text: Text, *, allowed_special: Specials = (), disallowed_special: Specials = "all"
+    ) -> tuple[list[int], list[list[int]]]:
+        """The ids that no continuation of the text can change, and the ways in which the rest could then begin."""
+        ids = self.encode(text, allowed_special=allowed_special, disallowed_special=disallowed_special)
+        added = {token.id for token in self._added}
+        plain_from = max((index + 1 for index, id in enumerate(ids) if id in added), default=0)
+        stable = len(ids) - unstable.count_unstable(self.decode_tokens_bytes(ids[plain_from:]))
+        if stable == len(ids):
+            return ids, []
+        tail = self.decode_bytes(ids[stable:])
+        return ids[:stable], unstable.completions(self._core, self._ordinary_ids, self._as_text, tail)
+
+    def encode_single_token(self, text_or_bytes: Text) -> int:
+        """The id of the token, special or not, that is exactly this text. Raises KeyError if there is none."""
+        if not isinstance(text_or_bytes, str | bytes):
+            raise TypeError(f"a token is str or bytes, not {type(text_or_bytes).__name__}")
+        token = text_or_bytes.encode() if isinstance(text_or_bytes, str) else text_or_bytes
+        id = self._ordinary_ids.get(token, self._special_ids.get(token.decode(errors="surrogateescape")))
+        if id is None:
+            raise _bpe.UnknownTokenError(f"{text_or_bytes!r:.100} is not one token")
+        return id
+
+    # Decoding. An id that is not in the vocabulary raises UnknownTokenError, both a KeyError and a ValueError.
+
+    def decode(self, tokens: Iterable[int], errors: str = "replace") -> str:
+        """The text of a list, array or tensor of ids. By default, bytes that are not UTF-8 become U+FFFD."""
+        return self.decode_bytes(tokens).decode("utf-8", errors)
+
+    def decode_bytes(self, tokens: Iterable[int]) -> bytes:
+        if getattr(tokens, "ndim", 1) != 1:
+            raise ValueError("ids must have one dimension: use decode_batch for several rows")
+        if getattr(getattr(tokens, "dtype", None), "char", None) in tuple("bBhHiIlq"):  # an array that int64 can hold
+            return self._core.decode_array(tokens)
+        return self._core.decode(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+
+    def decode_single_token_bytes(self, token: int) -> bytes:
+        return self._core.decode((token,))
+
+    def decode_tokens_bytes(self, tokens: Iterable[int]) -> list[bytes]:
+        return [self._core.decode((token,)) for token in tokens]
+
+    def decode_with_offsets(self, tokens: Iterable[int]) -> tuple[str, list[int]]:
+        """The text, which must be valid UTF-8, and for each token the index of the character that it starts in."""
+        pieces = self.decode_tokens_bytes(tokens)
+        text, continuations = b"".join(pieces).decode(), bytes(range(0x80, 0xC0))
+        offsets, characters = [], 0
+        for piece in pieces:
+            offsets.append(characters - (piece[0] in continuations))
+            characters += len(piece.translate(None, continuations))
+        return text, offsets
+
+    def decode_batch(
+        self, batch: Iterable[Iterable[int]], *, errors: str = "replace", num_threads: int | None = None
+    ) -> list[str]:
+        return [text.decode("utf-8", errors) for text in self.decode_bytes_batch(batch, num_threads=num_threads)]
+
+    def decode_bytes_batch(self, batch: Iterable[Iterable[int]], *, num_threads: int | None = None) -> list[bytes]:
+        """`num_threads` is an upper limit, and one is used: the time goes into reading Python's objects."""
+        _threads(num_threads)
+        return [self.decode_bytes(tokens) for tokens in batch]
+
+    # The vocabulary
+
+    @property
+    def n_vocab(self) -> int:
+        """One more than the largest id."""
+        return self._core.size
+
+    @property
+    def max_token_value(self) -> int:
+        return self._core.size - 1
+
+    @property
+    def eot_token(self) -> int:
+        """The id of the files' eos_token, or else of <|endoftext|>."""
+        id = self._special_ids.get(self._settings.get("eos_token", END_OF_TEXT))
+        if id is None:
+            raise _bpe.UnknownTokenError(f"the tokenizer {self.name!r} has no end-of-text token")
+        return id
+
+    @property
+    def special_tokens_set(self) -> set[str]:
+        return set(self._special_ids)
+
+    def is_special_token(self, token: int) -> bool:
+        return operator.index(token) in self._special_ids.values()
+
+    def token_byte_values(self) -> list[bytes]:
+        """The bytes of every token that is not special, sorted."""
+        return list(self._ordinary_ids)
+
+    @property
+    def isa(self) -> str:
+        """The splitter that runs: "avx2" or "portable"."""
+        return self._core.isa
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the tokens, merges and added tokens, whichever files they came from. Releases never change it."""
+        import hashlib
+        import json
+
+        added = sorted((token.id, token.content, token.special, token.lstrip, token.rstrip) for token in self._added)
+        content = [[token.hex() for token in self._core.token_bytes()], self._core.merges(), added]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+    @cached_property
+    def _ordinary_ids(self) -> dict[bytes, int]:
+        special = set(self._special_ids.values())
+        return dict(
+            sorted((token, id) for id, token in enumerate(self._core.token_bytes()) if token and id not in special)
+        )
+
+    def _definition(self) -> Definition:
+        spellings = list(map(_bpe.spell, self._core.token_bytes()))
+        merges = [f"{spellings[left]} {spellings[right]}" for left, right in self._core.merges()]
+        for token in self._added:
+            spellings[token.id] = "" if token.id in self._unlisted else token.content
+        vocab = {spelling: id for id, spelling in enumerate(spellings) if spelling}
+        return Definition(vocab, merges, self._added, self._settings)
+
+    def _resolve(self, texts: Iterable[Text], allowed: Specials, disallowed: Specials) -> bytes:
+        """What the core is to make of each added token, by tiktoken's rules."""
+        if disallowed == "all":
+            if not allowed:
+                return self._as_refused
+            if allowed == "all":
+                return self._as_tokens
+        elif not disallowed and not allowed:
+            return self._as_text
+
+        allow = self._names(allowed, "allowed_special")
+        refuse = (
+            self._special_ids.keys() - allow if disallowed == "all" else self._names(disallowed, "disallowed_special")
+        )
+        for name in refuse - self._special_ids.keys():  # any string may be disallowed
+            if any(name.encode() in text if isinstance(text, bytes) else name in text for text in texts):
+                raise ValueError(f"the text contains the disallowed special token {name!r}")
+        return self._treatments(allow, refuse)
+
+    def _names(self, specials: Specials, argument: str) -> set[str]:
+        if specials == "all":
+            return set(self._special_ids)
+        if specials and (isinstance(specials, str) or not all(isinstance(name, str) for name in specials)):
+            raise TypeError(f'{argument} must be "all" or a set of strings, not {specials!r:.100}')
+        return set(specials or ())
+
+    def _treatments(self, allow: Collection[str], refuse: Collection[str]) -> bytes:
+        def treatment(token: AddedToken) -> int:
+            if token.special and token.content in refuse:
+                return _bpe.REFUSE
+            return _bpe.TOKEN if not token.special or token.content in allow else _bpe.TEXT
+
+        return bytes(map(treatment, self._added))
+
+
+def _threads(requested: int | None, text: Text | None = None) -> int:
+    if requested is not None:
+        if operator.index(requested) < 1:
+            raise ValueError(f"num_threads must be at least 1, not {requested}")
+        return min(requested, _bpe.MAX_THREADS)
+    if isinstance(text, (str, bytes)) and len(text) < _SHORT_TEXT:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, DEFAULT_THREADS)
+
+
+def _listed(texts: Iterable[Text]) -> list[Text]:
+    if isinstance(texts, str | bytes):
+        raise TypeError(f"expected a list of texts, not one {type(texts).__name__}")
+    return list(texts)
+
+
+def _batches(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text) + 1 if isinstance(text, str | bytes) else _TRAINING_BATCH  # the core says what is wrong
+        if size >= _TRAINING_BATCH:
+            yield batch
+            batch, size = [], 0
+    yield batch
