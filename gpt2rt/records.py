@@ -1,0 +1,128 @@
+"""Reading JSONL and Parquet files as a stream of records, each of which knows where it came from."""
+
+import gzip
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from gpt2rt.textfiles import open_text
+
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string can only mean a tab
+_NOUNS = {str: "text", int: "an integer", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
+_PARQUET_ROWS = 256
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]
+    path: Path
+    unit: str  # "line", or "row" where the file has no lines of its own
+    number: int  # from 1
+
+    def error(self, cause: str) -> ValueError:
+        return ValueError(f"{self.path}, {self.unit} {self.number}: {cause}")
+
+    def get(self, name: str, *kinds: type) -> Any:
+        """A field that must be there and, if `kinds` are given, of one of them. Letter case matters only in a tie."""
+        if name not in self.fields:
+            alike = [key for key in self.fields if _folded(key) == _folded(name)]
+            if len(alike) != 1:
+                raise self.error(_lacking(name, self.fields))
+            name = alike[0]
+        value = self.fields[name]
+        if kinds and type(value) not in kinds:
+            wanted = " or ".join(_NOUNS[kind] for kind in kinds if kind in _NOUNS)
+            raise self.error(f"{name!r} must be {wanted}, not {json.dumps(value, default=repr)[:60]}")
+        return value
+
+
+def read_records(path: str | os.PathLike[str], columns: Collection[str] | None = None) -> Iterator[Record]:
+    """The records of a Parquet file, a JSONL file or a JSON array, compressed or not, whatever the file's name.
+
+    `columns` names the fields that the caller needs, which spares Parquet from reading the others.
+    """
+    path = Path(path)
+    return _parquet(path, columns) if is_parquet(path) else _json_lines(path)
+
+
+def is_parquet(path: Path) -> bool:
+    if ".parquet" in path.name.lower() and path.suffix.lower() in (".parquet", ".gz"):
+        return True
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        return file.read(5) == b"PAR1\x15"
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _lacking(name: str, present: Collection[str]) -> str:
+    return f"there is no field {name!r}" + (f", only {', '.join(map(repr, list(present)[:12]))}" if present else "")
+
+
+def _json_lines(path: Path) -> Iterator[Record]:
+    with open_text(path) as file:
+        first = True
+        for number, line in enumerate(file, start=1):
+            line = line.lstrip("\ufeff")  # files that were joined keep their byte-order marks
+            if not line or line.isspace():
+                continue
+            if first and line.lstrip().startswith("["):
+                items = _parse(line + file.read(), path, number)
+                yield from (_record(item, path, "row", row) for row, item in enumerate(items, start=1))
+                return
+            first = False
+            yield _record(_parse(line.rstrip("\n"), path, number), path, "line", number)
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        line, cause = first_line + error.lineno - 1, f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        line, cause = first_line, str(error)
+    raise ValueError(f"{path}, line {line}: not valid JSON ({cause}). JSONL has one whole object on each line")
+
+
+def _record(value: Any, path: Path, unit: str, number: int) -> Record:
+    record = Record(value, path, unit, number)
+    if not isinstance(value, dict):
+        raise record.error(f"a record must be a JSON object, not {json.dumps(value)[:60]}")
+    return record
+
+
+def _parquet(path: Path, columns: Collection[str] | None) -> Iterator[Record]:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise ImportError(f"reading {path} needs `pip install 'gpt2rt[data]'`") from None
+
+    row = 0
+    with ExitStack() as stack:
+        source: IO[bytes] = stack.enter_context(path.open("rb"))
+        try:
+            if source.read(2) == b"\x1f\x8b":  # Parquet is read from its end, which gzip cannot do
+                source = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stack.enter_context(gzip.open(path)), source)
+            table = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            names = table.schema_arrow.names
+            for column in columns or ():
+                if _folded(column) not in map(_folded, names):
+                    raise ValueError(f"{path}: {_lacking(column, names)}")
+            wanted = [name for name in names if columns is None or _folded(name) in map(_folded, columns)]
+            for batch in table.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
+                for fields in batch.to_pylist():
+                    row += 1
+                    yield Record(fields, path, "row", row)
+        except (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error) as error:
+            where = f"{path}, after row {row}" if row else path
+            raise ValueError(f"{where}: cannot be read as Parquet ({error})") from None
