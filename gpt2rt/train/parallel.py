@@ -28,21 +28,19 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def any(self, flag: bool) -> bool:
+    def largest(self, number: int) -> int:
         if self.size == 1:
-            return flag
-        votes = torch.tensor(int(flag))
-        dist.all_reduce(votes, group=self.hosts)
-        return bool(votes)
+            return number
+        tensor = torch.tensor(number)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.hosts)
+        return int(tensor)
 
     def share(self, text: str) -> list[str]:
         """Every rank's text, by rank."""
         if self.size == 1:
             return [text]
         raw = torch.tensor(list(text.encode(errors="replace")), dtype=torch.uint8)
-        longest = torch.tensor(len(raw) + 1)
-        dist.all_reduce(longest, dist.ReduceOp.MAX, group=self.hosts)
-        mine = nn.functional.pad(raw, (0, int(longest) - len(raw)))
+        mine = nn.functional.pad(raw, (0, self.largest(len(raw)) + 1 - len(raw)))
         everyone = [torch.empty_like(mine) for _ in range(self.size)]
         dist.all_gather(everyone, mine, group=self.hosts)
         return [row.numpy().tobytes().rstrip(b"\0").decode() for row in everyone]

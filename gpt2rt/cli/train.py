@@ -1,0 +1,77 @@
+from typing import Annotated, Any
+
+import typer
+
+from gpt2rt.cli.common import Json, note, print_json, print_table
+from gpt2rt.cli.flags import ConfigFile, flags_from
+from gpt2rt.train.options import TrainOptions
+
+
+@flags_from(TrainOptions)
+def train(
+    *,
+    config: ConfigFile = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only give parameters, memory and FLOPs.")] = False,
+    devices: Annotated[int | None, typer.Option(min=1, help="With --dry-run: plan for this many devices.")] = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Train a GPT-2 on token shards, from scratch or from a model. The same command resumes a run."""
+    options = TrainOptions.gather(config, **flags)
+    if dry_run:
+        return _dry_run(options, devices or 1, as_json)
+    if devices is not None:
+        raise ValueError("--devices is for --dry-run. To train on several, start with `torchrun --nproc-per-node N`")
+    if options.data is None or options.out is None:
+        raise ValueError("training needs --data and --out")
+
+    from contextlib import nullcontext
+
+    from gpt2rt.cli.watch import watching
+    from gpt2rt.train import estimate, parallel, run
+    from gpt2rt.train.loop import Interrupted, compute_dtype
+    from gpt2rt.train.plan import make_plan
+    from gpt2rt.train.pretrain import pretrain
+    from gpt2rt.train.readings import peak_flops
+
+    with parallel.join(options.device) as world:
+        plan = make_plan(options, world.device, world.size)
+        facts, leads = plan.describe(), world.rank == 0
+        if leads:
+            note(
+                f"{facts['parameters']:,} parameters on {world.size} x {facts['device']} in {facts['precision']}: "
+                f"{facts['steps']:,} steps of {plan.batch_size} x {plan.seq_len} tokens "
+                f"({facts['epochs']:.3g} epochs), peak rate {facts['lr']:.3g}"
+            )
+        peak = world.size * peak_flops(world.device, compute_dtype(options, world.device))
+        shown = watching(facts["steps"], peak / estimate.flops_per_token(plan.config, plan.seq_len))
+        try:
+            with shown if leads else nullcontext(lambda record: None) as watch:
+                last = pretrain(plan, world, watch)
+        except Interrupted as stop:
+            if leads:
+                note(f"gpt2rt: {stop}")
+            raise typer.Exit(128 + stop.number) from None
+    if leads:
+        result = {key: last[key] for key in ("step", "loss", "val_loss", "val_perplexity") if key in last}
+        _print(result | {"model": str(options.out / run.MODEL)}, as_json)
+
+
+def _dry_run(options: TrainOptions, devices: int, as_json: bool) -> None:
+    from gpt2rt.train.parallel import pick_device
+    from gpt2rt.train.plan import make_plan
+
+    facts = make_plan(options, pick_device(options.device), devices).describe()
+    if not as_json:
+        facts |= {f"{use}, each device": f"{size / 2**30:,.2f} GiB" for use, size in facts["bytes_per_device"].items()}
+        facts |= {name: facts[name] and f"{facts[name]:.3g}" for name in ("flops_per_step", "flops")}
+        del facts["bytes_per_device"]
+    _print(facts, as_json)
+
+
+def _print(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        return print_json(result)
+    formats = {int: ",", float: ".5g", str: ""}
+    rows = [(name.replace("_", " "), format(v, formats[type(v)])) for name, v in result.items() if v is not None]
+    print_table(("", "value"), rows)

@@ -1,0 +1,109 @@
+"""Checkpoints: a folder for each step, with a safetensors file for each rank that holds a part of the state.
+
+A checkpoint is written under a hidden name and then renamed, so one that can be found is whole. Taken in the order of
+their ranks, the files hold consecutive rows of each tensor, so any number of ranks can read what any number wrote.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gpt2rt.files import read_json
+from gpt2rt.train.parallel import World, is_sharded, local, local_rows
+from gpt2rt.train.run import publish
+
+VERSION = 1
+_INDEX = "checkpoint.json"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    matches = (re.fullmatch(r"step-([0-9]+)", path.name) for path in folder.glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def save(folder: Path, step: int, state: Mapping[str, Tensor], world: World, keep: int) -> None:
+    """Collective. Older checkpoints are removed only once this one is on the disk."""
+    scratch = folder / ".partial"
+    writers = world.size if any(map(is_sharded, state.values())) else 1
+    mine = {name: local(t) for name, t in state.items() if world.rank == 0 or is_sharded(t)}
+    try:
+        with world.together():
+            for name, tensor in mine.items():
+                if not tensor.sum().isfinite():
+                    raise ValueError(f"{name} is not finite after step {step}, so that step was not saved")
+            if world.rank == 0:
+                shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir(parents=True)
+                (scratch / _INDEX).write_text(json.dumps({"version": VERSION, "step": step, "files": writers}) + "\n")
+        with world.together():
+            if mine:
+                _write(_part(scratch, world.rank), mine)
+        with world.together():
+            if world.rank == 0:
+                publish(scratch, _home(folder, step))
+                for old in saved_steps(folder)[:-keep]:
+                    shutil.rmtree(_home(folder, old).rename(scratch))
+    except OSError as error:
+        raise OSError(f"could not save step {step} in {folder}: {error.strerror or error}") from None
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    shutil.copymode(path.with_name(_INDEX), path)  # safetensors makes its file private, whatever the umask
+
+
+def load(folder: Path, step: int, state: Mapping[str, Tensor]) -> None:
+    """Fill the tensors of `state` in place. Each rank reads only its own rows."""
+    home = _home(folder, step)
+    index = read_json(home / _INDEX)
+    if (version := index.get("version")) != VERSION:
+        raise ValueError(f"{home} has format version {version}, and this gpt2rt reads version {VERSION}. Upgrade it")
+    try:
+        with ExitStack() as stack:
+            files = [stack.enter_context(safe_open(_part(home, rank), "pt")) for rank in range(index["files"])]
+            names = [set(file.keys()) for file in files]
+            for name, tensor in state.items():
+                _fill(name, tensor, [file for file, held in zip(files, names, strict=True) if name in held])
+    except (SafetensorError, FileNotFoundError, KeyError, ValueError) as error:
+        raise ValueError(f"{home} is damaged ({error}). Remove it to resume from before it") from None
+
+
+def _fill(name: str, tensor: Tensor, files: list[Any]) -> None:
+    if not files:
+        raise ValueError(f"it lacks {name}")
+    if tensor.ndim == 0:
+        local(tensor).copy_(files[0].get_tensor(name))
+        return
+    parts = [file.get_slice(name) for file in files]
+    shapes = [part.get_shape() for part in parts]
+    if torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]]) != tensor.shape:
+        raise ValueError(f"{name} does not have the shape {tuple(tensor.shape)}")
+    wanted, first = local_rows(tensor), 0
+    for part, (rows, *_) in zip(parts, shapes, strict=True):
+        start, stop = max(wanted.start, first), min(wanted.stop, first + rows)
+        if start < stop:
+            local(tensor)[start - wanted.start : stop - wanted.start].copy_(part[start - first : stop - first])
+        first += rows
+
+
+def _home(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
+def _part(home: Path, rank: int) -> Path:
+    return home / f"rank-{rank:05}.safetensors"

@@ -1,0 +1,213 @@
+"""The training loop.
+
+A step is a function of the weights, the optimiser's state and the step's number: its batch, its rate and its random
+numbers all follow from that number. So a checkpoint holds nothing else, and a resumed run is the undisturbed one.
+"""
+
+import hashlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpt2rt.train import checkpoints
+from gpt2rt.train.batches import Batch, read_ahead
+from gpt2rt.train.optimizers import StepOptions
+from gpt2rt.train.options import LoopOptions
+from gpt2rt.train.parallel import Parallel
+from gpt2rt.train.readings import Readings
+from gpt2rt.train.run import CHECKPOINTS, Log, Record
+from gpt2rt.train.step import make_step
+
+SAVE_SECONDS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What a loop trains. The model's loss is as `Parallel` describes, and only its unfrozen parameters are saved."""
+
+    model: nn.Module
+    parallel: Parallel
+    batch: Callable[[int], Batch]  # this rank's share of a step, counted from 1; called on another thread
+    evaluate: Callable[[int], Record] | None = None  # called on every rank, in eval mode; joins that step's record
+
+
+class Interrupted(Exception):
+    """A signal asked the run to stop, and it has saved."""
+
+    def __init__(self, number: int, step: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name} with step {step} saved. The same command resumes")
+        self.number = number
+
+
+def learning_rate(options: LoopOptions, step: int) -> float:
+    """Rises to the peak at the last step of the warm-up, and falls to its final share at the last step of all."""
+    assert options.steps is not None and options.lr is not None
+    warmup = min(options.steps // 20, 1000) if options.warmup_steps is None else options.warmup_steps
+    if step <= warmup:
+        return options.lr * step / warmup
+    done = (step - max(warmup, 1)) / max(options.steps - max(warmup, 1), 1)
+    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[options.schedule]
+    return options.lr * (1 - (1 - options.final_lr_ratio) * (1 - left))
+
+
+def compute_dtype(options: LoopOptions, device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if options.precision == "bf16" and device.type == "cuda" and not has_bf16:
+        raise ValueError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --precision fp32")
+    return torch.bfloat16 if options.precision == "bf16" or (options.precision is None and has_bf16) else torch.float32
+
+
+def derived_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+
+
+def fit(task: Task, options: LoopOptions, folder: Path, watch: Callable[[Record], None] = lambda _: None) -> Record:
+    """Train from the folder's latest checkpoint, or from the start, to `options.steps`. Return the last record.
+
+    The caller holds the folder (see `run.claim`) and has set `options.steps` and `options.lr`. Rank 0 logs, and passes
+    each record to `watch`. An evaluation before the first step is logged with it, under names that start `initial_`.
+    """
+    device = task.parallel.world.device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), ExitStack() as stack:
+        return _Loop(task, options, folder, watch, stack).run()
+
+
+class _Loop:
+    def __init__(
+        self, task: Task, options: LoopOptions, folder: Path, watch: Callable[[Record], None], stack: ExitStack
+    ) -> None:
+        assert options.steps is not None
+        self.task, self.options, self.watch, self.stack = task, options, watch, stack
+        self.steps = options.steps
+        self.eval_every = max(self.steps // 10, 20) if options.eval_every is None else options.eval_every
+        self.world = task.parallel.world
+        self.checkpoints = folder / CHECKPOINTS
+        self.step = make_step(
+            task.model.train(),
+            StepOptions(
+                optimizer=options.optimizer,
+                beta1=options.beta1,
+                beta2=options.beta2,
+                weight_decay=options.weight_decay,
+                clip=options.clip,
+                dtype=compute_dtype(options, self.world.device),
+            ),
+            task.parallel,
+        )
+        self.saved = self.world.largest(max(checkpoints.saved_steps(self.checkpoints), default=0))
+        self.log: Log | None = None
+        with self.world.together():
+            if self.saved:
+                checkpoints.load(self.checkpoints, self.saved, self._state())
+                self.step.load_state_dict(self.step.state_dict())
+            if self.world.rank == 0:
+                self.log = stack.enter_context(closing(Log(folder, self.saved, options.tensorboard)))
+
+    def run(self) -> Record:
+        steps = range(self.saved + 1, self.steps + 1)
+        batches = self.stack.enter_context(closing(read_ahead(self.task.batch, steps)))
+        notes = {f"initial_{name}": value for name, value in self._evaluate(0).items()} if not self.saved else {}
+        signals = self.stack.enter_context(_deferred_signals())
+        readings, last_save = Readings(self.world.device), time.monotonic()
+
+        for step, batch in zip(steps, batches, strict=True):
+            lr = learning_rate(self.options, step)
+            self._seed(step)
+            loss, norm = self.step(batch.to(self.world.device).micro_batches, batch.num_items, lr)
+            readings.put({"step": step, "lr": lr, "tokens": batch.tokens, **notes}, loss, norm)
+            notes = {}
+
+            # The ranks hear a signal, and read the clock, at different times, so they agree on both in one number.
+            overdue = self.options.save_every is None and time.monotonic() - last_save > SAVE_SECONDS
+            alarm = self.world.largest(signals[0] if signals else int(overdue))
+            evaluates = self._due(step, self.eval_every) or step == self.steps
+            saves = self._due(step, self.options.save_every) or step == self.steps or alarm > 0
+            for record in readings.take(everything=evaluates or saves):
+                self._check(record)
+                self._write(record | self._evaluate(step) if evaluates and record["step"] == step else record)
+            if saves:
+                self._save(step)
+                last_save = time.monotonic()
+            if alarm > 1 and step < self.steps:
+                raise Interrupted(alarm, step)
+            if evaluates or saves:
+                readings.restart_clock()
+        return self.log.last if self.log else {}
+
+    def _state(self) -> dict[str, Tensor]:
+        weights = {f"model.{name}": p for name, p in self.task.model.named_parameters() if p.requires_grad}
+        return weights | {f"optimizer.{name}": tensor for name, tensor in self.step.state_dict().items()}
+
+    def _seed(self, step: int) -> None:
+        seed = derived_seed(self.options.seed, step, self.world.rank)
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.default_generators[self.world.device.index or 0].manual_seed(seed)
+
+    @staticmethod
+    def _due(step: int, every: int | None) -> bool:
+        return every is not None and every > 0 and step % every == 0
+
+    def _evaluate(self, step: int) -> Record:
+        if self.task.evaluate is None or not self.eval_every:
+            return {}
+        self.task.model.eval()
+        with torch.no_grad():
+            results = self.task.evaluate(step)
+        self.task.model.train()
+        return results
+
+    def _check(self, record: Record) -> None:
+        if not (math.isfinite(record["loss"]) and math.isfinite(record["grad_norm"])):
+            raise ValueError(
+                f"training diverged at step {record['step']}: the loss is {record['loss']:.4g} and the gradient's norm "
+                f"{record['grad_norm']:.4g}. {self._what_is_kept()} Try a lower --lr, in another folder"
+            )
+
+    def _write(self, record: Record) -> None:
+        if self.log:
+            record["tokens_per_second"] = round(record["tokens"] / record["seconds"], 1)
+            record["seconds"] = round(record["seconds"], 6)
+            self.log.write(record)
+            self.watch(record)
+
+    def _save(self, step: int) -> None:
+        try:
+            with self.world.together():
+                if self.log:
+                    self.log.sync()  # a checkpoint must never be ahead of the log
+            checkpoints.save(self.checkpoints, step, self._state(), self.world, self.options.keep_checkpoints)
+        except OSError as error:
+            raise OSError(f"{error}. {self._what_is_kept()}") from None
+        self.saved = step
+
+    def _what_is_kept(self) -> str:
+        return f"The checkpoint of step {self.saved} is whole." if self.saved else "No checkpoint was saved yet."
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM in a list, to be answered between steps. A second Ctrl-C does not wait."""
+    heard: list[int] = []
+
+    def hear(number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and number in heard:
+            raise KeyboardInterrupt
+        heard.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, hear) for number in numbers}
+    try:
+        yield heard
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

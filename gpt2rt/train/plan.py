@@ -1,0 +1,198 @@
+"""From options to a plan: every default filled in, and model, data and tokenizer checked against each other."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpt2rt import hub, weights
+from gpt2rt.config import PRESETS, GPT2Config
+from gpt2rt.data.dataset import Dataset, open_dataset
+from gpt2rt.tokenizer import Tokenizer
+from gpt2rt.train import estimate
+from gpt2rt.train.loop import compute_dtype
+from gpt2rt.train.options import TrainOptions
+
+_PADDING = 256  # rows that an embedding may have beyond its tokenizer's last id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    options: TrainOptions  # with steps, rate and sizes set; the steps are unknown only in a dry run without data
+    config: GPT2Config
+    start: Mapping[str, np.ndarray] | None  # the first weights, unless they are random
+    dataset: Dataset | None
+    tokenizer: Tokenizer | None
+    device: torch.device
+    ranks: int
+    seq_len: int
+    batch_size: int
+    micro_batch_size: int
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the result, by content and not by path. The devices are not a part of it."""
+        assert self.dataset is not None
+        start = hashlib.sha256()
+        for tensor in (self.start or {}).values():
+            start.update(np.asarray(tensor[:8], np.float32).tobytes())
+        return {
+            **self.options.decisive(),
+            "the data": self.dataset.train.fingerprint(self.config.vocab_size),
+            "the first weights": start.hexdigest()[:16] if self.start else "random",
+            **asdict(self.config),
+        }
+
+    def describe(self) -> dict[str, Any]:
+        tokens, steps = self.batch_size * self.seq_len, self.options.steps
+        flops = tokens * estimate.flops_per_token(self.config, self.seq_len)
+        memory = _memory(self.options, self.config, self.micro_batch_size * self.seq_len, self.device, self.ranks)
+        return {
+            "parameters": estimate.parameters(self.config),
+            "device": self.device.type,
+            "devices": self.ranks,
+            "precision": "bf16" if compute_dtype(self.options, self.device) == torch.bfloat16 else "fp32",
+            "seq_len": self.seq_len,
+            "batch_size": self.batch_size,
+            "micro_batch_size": self.micro_batch_size,
+            "lr": self.options.lr,
+            "steps": steps,
+            "epochs": steps * tokens / len(self.dataset.train) if steps and self.dataset else None,
+            "flops_per_step": flops,
+            "flops": steps * flops if steps else None,
+            "bytes_per_device": memory | {"total": sum(memory.values())},
+        }
+
+
+def make_plan(options: TrainOptions, device: torch.device, ranks: int) -> Plan:
+    """Allocates nothing: a model's weights are only mapped."""
+    dataset = open_dataset(options.data) if options.data else None
+    tokenizer = _data_tokenizer(options, dataset)
+    if options.from_scratch:
+        tokenizer = tokenizer or (Tokenizer.from_pretrained("gpt2") if dataset else None)
+        config, start = _fresh_config(options, tokenizer), None
+    else:
+        config, start, tokenizer = _pretrained(options.model or "gpt2", tokenizer)
+    if options.dropout is not None or options.from_scratch:
+        rate = options.dropout or 0.0
+        config = replace(config, resid_pdrop=rate, embd_pdrop=rate, attn_pdrop=rate)
+    if options.document_attention and config.eos_token_id is None and tokenizer is None:
+        raise ValueError("--document-attention needs an end-of-text token, and the model names none")
+    if (options.sample_tokens or options.sample_prompt) and dataset and tokenizer is None:
+        raise ValueError("samples need a tokenizer, and neither the model nor the data has one. Give --tokenizer")
+
+    seq_len = _seq_len(options, config, dataset, device)
+    batch_size, micro_batch_size = _batch_sizes(options, config, seq_len, device, ranks)
+    steps = options.steps
+    if steps is None and dataset:
+        steps = math.ceil((options.epochs or 1) * ((len(dataset.train) - 1) // seq_len) / batch_size)
+    lr = min(6e-4 * 768 / config.n_embd, 2e-3) if options.from_scratch else 5e-5
+    lr = lr if options.lr is None else options.lr
+    return Plan(
+        options=replace(
+            options, steps=steps, epochs=None, lr=lr, seq_len=seq_len, batch_size=batch_size, batch_tokens=None
+        ),
+        config=config,
+        start=start,
+        dataset=dataset,
+        tokenizer=tokenizer,
+        device=device,
+        ranks=ranks,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        micro_batch_size=micro_batch_size,
+    )
+
+
+def _data_tokenizer(options: TrainOptions, dataset: Dataset | None) -> Tokenizer | None:
+    named = Tokenizer.from_pretrained(options.tokenizer) if options.tokenizer else None
+    if dataset and dataset.tokenizer:
+        own = Tokenizer.from_pretrained(dataset.tokenizer)
+        if named and named.fingerprint != own.fingerprint:
+            raise ValueError(f"{options.data} was prepared with another tokenizer than {options.tokenizer}")
+        return own
+    if options.data and not named and (options.data / "meta.pkl").exists():
+        raise ValueError(
+            f"{options.data} has a meta.pkl, so its ids come from a vocabulary of its own. "
+            "Run `gpt2rt prepare` on the text, or name the tokenizer with --tokenizer"
+        )
+    return named
+
+
+def _fresh_config(options: TrainOptions, tokenizer: Tokenizer | None) -> GPT2Config:
+    config = PRESETS[options.preset or "gpt2"]
+    width = options.n_embd or config.n_embd
+    heads = options.n_head or max(width // config.head_size, 1)
+    context = max(config.n_positions, options.seq_len or 0)
+    config = replace(config, n_layer=options.n_layer or config.n_layer, n_embd=width, n_head=heads, n_positions=context)
+    if tokenizer is None:
+        return config
+    end = tokenizer.eot_token
+    return replace(config, vocab_size=tokenizer.n_vocab, bos_token_id=end, eos_token_id=end)
+
+
+def _pretrained(name: str, data: Tokenizer | None) -> tuple[GPT2Config, Mapping[str, np.ndarray], Tokenizer | None]:
+    config, tensors, folder, _ = weights.read(name)
+    has_tokenizer = any((folder / file).exists() for file in hub.TOKENIZER_FILES[:2])
+    own = Tokenizer.from_pretrained(folder) if has_tokenizer else None
+    if own is None:
+        same = data is None or 0 <= config.vocab_size - data.n_vocab <= _PADDING
+    else:
+        same = data is None or data.fingerprint == own.fingerprint
+        config = replace(config, vocab_size=max(config.vocab_size, own.n_vocab))  # tokens were added to it
+    if not same:
+        raise ValueError(
+            f"the data was made with another tokenizer than that of {name}. "
+            f"Prepare it again with --tokenizer {name}, or start from scratch with --preset"
+        )
+    return config, tensors, own or data
+
+
+def _seq_len(options: TrainOptions, config: GPT2Config, dataset: Dataset | None, device: torch.device) -> int:
+    longest = len(dataset.train) - 1 if dataset else math.inf
+    on_cpu = device.type == "cpu" and dataset is not None
+    seq_len = options.seq_len or int(max(1, min(config.n_positions, longest, 256 if on_cpu else math.inf)))
+    if seq_len > config.n_positions:
+        raise ValueError(f"--seq-len is {seq_len}, but the model's context is {config.n_positions}")
+    if seq_len > longest:
+        raise ValueError(f"{options.data} has {longest + 1:,} training tokens, too few for --seq-len {seq_len}")
+    return seq_len
+
+
+def _batch_sizes(
+    options: TrainOptions, config: GPT2Config, seq_len: int, device: torch.device, ranks: int
+) -> tuple[int, int]:
+    """Sequences a step, and sequences a pass."""
+    usual = 4
+    if device.type == "cuda":
+        room = 0.8 * torch.cuda.get_device_properties(device).total_memory
+        needs = {n: sum(_memory(options, config, n * seq_len, device, ranks).values()) for n in (2, 4, 8, 16, 32)}
+        usual = max((n for n, size in needs.items() if size <= room), default=1)
+    usual = options.micro_batch_size or usual
+
+    if options.batch_tokens:
+        unit = seq_len * ranks
+        if options.batch_tokens % unit:
+            raise ValueError(
+                f"--batch-tokens must be a multiple of {unit} (the sequence length times the devices), "
+                f"such as {max(round(options.batch_tokens / unit), 1) * unit}"
+            )
+        return options.batch_tokens // seq_len, min(usual, options.batch_tokens // unit)
+    batch_size = options.batch_size or usual * ranks
+    if batch_size % ranks:
+        raise ValueError(f"--batch-size counts sequences over all {ranks} devices, so it must be a multiple of {ranks}")
+    return batch_size, min(options.micro_batch_size or batch_size, batch_size // ranks)
+
+
+def _memory(options: TrainOptions, config: GPT2Config, tokens: int, device: torch.device, ranks: int) -> dict[str, int]:
+    return estimate.memory(
+        config,
+        tokens,
+        bf16=compute_dtype(options, device) == torch.bfloat16,
+        muon=options.optimizer == "muon",
+        recompute=options.gradient_checkpointing,
+        shards=ranks if options.fsdp else 1,
+    )

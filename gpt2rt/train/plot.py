@@ -1,0 +1,67 @@
+"""Loss curves from the logs of runs."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpt2rt.files import atomic_path
+from gpt2rt.train.run import METRICS, read_log
+
+Axis = Literal["step", "tokens", "seconds"]
+
+_FORMATS = (".png", ".svg", ".pdf")
+_MOST_POINTS = 500
+
+
+class Curves(NamedTuple):
+    train: np.ndarray  # rows of (x, loss)
+    val: np.ndarray
+
+
+def read_curves(run: Path, axis: Axis) -> Curves:
+    """From a run's folder, or from its metrics file. Tokens and seconds add up over the steps."""
+    path = run / METRICS if run.is_dir() else run
+    train, val, x = [], [], 0.0
+    for record in read_log(path):
+        for name in ("loss", axis, *(name for name in record if name.endswith("val_loss"))):
+            if not isinstance(record.get(name), int | float):
+                raise ValueError(f"{path}: step {record['step']} has no number for {name}")
+        x = record["step"] if axis == "step" else x + record[axis]
+        train.append((x, record["loss"]))
+        val += [(at, record[name]) for at, name in ((0, "initial_val_loss"), (x, "val_loss")) if name in record]
+    if not train:
+        raise ValueError(f"{path} has no steps yet")
+    return Curves(np.array(train, float), np.array(val, float).reshape(-1, 2))
+
+
+def plot(runs: Sequence[Path], out: Path, axis: Axis = "step") -> None:
+    """A colour for each run: its training loss as a line, and its held-out loss as dots."""
+    if out.suffix.lower() not in _FORMATS:
+        raise ValueError(f"{out} must end in one of {', '.join(_FORMATS)}")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError("plotting needs `pip install 'gpt2rt[plot]'`") from None
+
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    lines, labels = [], []
+    for index, run in enumerate(runs):
+        train, val = read_curves(run, axis)
+        blocks = np.array_split(train, math.ceil(len(train) / math.ceil(len(train) / _MOST_POINTS)))
+        means = np.array([block.mean(axis=0) for block in blocks])
+        lines += axes.plot(*means.T, "-" if len(means) > 1 else ".", color=f"C{index}", linewidth=1, alpha=0.55)
+        labels.append(f"{run}, training")
+        if len(val):
+            lines += axes.plot(*val.T, "o-", color=f"C{index}", markersize=4)
+            labels.append(f"{run}, held out")
+    axes.set(xlabel=axis, ylabel="loss (nats a token)")
+    axes.grid(alpha=0.3)
+    for text in axes.legend(lines, labels).get_texts():
+        text.set_parse_math(False)  # a folder's name may hold dollar signs
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(out) as scratch:
+        figure.savefig(scratch, format=out.suffix[1:].lower(), dpi=110)

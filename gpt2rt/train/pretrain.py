@@ -1,0 +1,144 @@
+"""Language modelling on token shards, from scratch or from a model: all of `gpt2rt train`."""
+
+import math
+import shutil
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt2rt import weights
+from gpt2rt.model import GPT2
+from gpt2rt.train import run
+from gpt2rt.train.batches import Windows
+from gpt2rt.train.loop import Task, compute_dtype, derived_seed, fit
+from gpt2rt.train.parallel import Parallel, World, local, local_rows, whole
+from gpt2rt.train.plan import Plan
+from gpt2rt.train.run import Record
+from gpt2rt.train.step import autocast
+
+
+def pretrain(plan: Plan, world: World, watch: Callable[[Record], None] = lambda _: None) -> Record:
+    """Start or resume the planned run, and save its model. Returns the last step's record, on rank 0."""
+    options, folder = plan.options, plan.options.out
+    if plan.dataset is None or folder is None:
+        raise ValueError("training needs --data and --out")
+    windows = Windows(
+        tokens=plan.dataset.train,
+        seq_len=plan.seq_len,
+        vocab_size=plan.config.vocab_size,
+        micro_batch_size=plan.micro_batch_size,
+        document_start=_end_of_text(plan) if options.document_attention else None,
+        rank=world.rank,
+        ranks=world.size,
+    )
+    held_out = replace(windows, tokens=plan.dataset.val, seq_len=max(1, min(plan.seq_len, len(plan.dataset.val) - 1)))
+    if not len(held_out) and options.eval_every != 0 and world.rank == 0:
+        warnings.warn(f"{options.data} has no held-out tokens, so there is no validation", stacklevel=2)
+    sample = _sampler(plan)
+
+    with ExitStack() as stack:
+        with world.together():
+            if world.rank == 0:
+                stack.enter_context(run.claim(folder, plan.identity()))
+        model, parallel = build_model(plan, world)
+
+        def evaluate(step: int) -> Record:
+            results = _validate(plan, held_out, parallel) if len(held_out) else {}
+            return results | ({"sample": sample(model)} if sample and step and world.rank == 0 else {})
+
+        batch = partial(windows.training_batch, batch_size=plan.batch_size, seed=options.seed)
+        last = fit(Task(model=model, parallel=parallel, batch=batch, evaluate=evaluate), options, folder, watch)
+        _export(plan, model, world, folder)
+    return last
+
+
+def build_model(plan: Plan, world: World) -> tuple[GPT2, Parallel]:
+    """The model on its device. Its weights arrive one tensor at a time, so under FSDP no rank ever holds them all."""
+    with torch.device("meta"):
+        model = GPT2(plan.config)
+    model.check_ids = False  # the loader checks them, without waiting for the device
+    if plan.options.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    sharded = Parallel(model, world, shard=True) if plan.options.fsdp else None
+    model.to_empty(device=world.device)
+    for name, parameter in model.named_parameters():
+        local(parameter).copy_(_first_value(plan, name, parameter.shape)[local_rows(parameter)])
+    return model, sharded or Parallel(model, world)
+
+
+def _first_value(plan: Plan, name: str, shape: torch.Size) -> Tensor:
+    if plan.start is not None:
+        value = torch.from_numpy(np.array(plan.start[name], np.float32))
+        added = shape[0] - len(value)  # tokens that the model has not seen start at the mean embedding
+        return torch.cat([value, value.mean(0).expand(added, -1)]) if added else value
+    if len(shape) == 1:
+        return torch.full(shape, float(name.endswith(".weight")))
+    # The matrices that write to the residual stream are scaled so that its variance does not grow with depth.
+    std = plan.config.initializer_range / (math.sqrt(2 * plan.config.n_layer) if "c_proj" in name else 1)
+    generator = torch.Generator().manual_seed(derived_seed(plan.options.seed, name))
+    return torch.empty(shape).normal_(std=std, generator=generator)
+
+
+def _end_of_text(plan: Plan) -> int | None:
+    return plan.tokenizer.eot_token if plan.tokenizer else plan.config.eos_token_id
+
+
+def _validate(plan: Plan, held_out: Windows, parallel: Parallel) -> Record:
+    device = plan.device
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    with autocast(device, compute_dtype(plan.options, device)):
+        for batch in held_out.validation_batches(plan.options.eval_tokens or (8192 if device.type == "cpu" else 2**20)):
+            total += parallel.loss(batch.to(device).micro_batches[0], batch.num_items)
+    loss = parallel.world.add(total).item()
+    if not math.isfinite(loss):
+        raise ValueError(f"the held-out loss is {loss}: the weights have diverged. The last checkpoint is whole")
+    return {"val_loss": loss, "val_perplexity": math.exp(min(loss, 700))}
+
+
+def _sampler(plan: Plan) -> Callable[[GPT2], str] | None:
+    """Each sample uses the same random numbers, so that samples differ only by what the model has learned."""
+    options, tokenizer = plan.options, plan.tokenizer
+    if tokenizer is None or options.fsdp or options.sample_tokens == 0:
+        return None
+    prompt = tokenizer.encode_ordinary(options.sample_prompt) or [tokenizer.eot_token]
+    room = plan.config.n_positions - len(prompt)
+    if room < (options.sample_tokens or 1):
+        raise ValueError(f"the sample and its prompt do not fit in the model's context of {plan.config.n_positions}")
+    count = options.sample_tokens or min(48, room)
+
+    def sample(model: GPT2) -> str:
+        ids = torch.tensor([prompt], device=plan.device)
+        ids = model.generate(ids, max_new_tokens=count, temperature=0.8, top_k=40, seed=options.seed)
+        known = [i for i in ids[0, len(prompt) :].tolist() if i < tokenizer.n_vocab]  # an embedding may be padded
+        return options.sample_prompt + tokenizer.decode(known)
+
+    return sample
+
+
+def _export(plan: Plan, model: GPT2, world: World, folder: Path) -> None:
+    """model/ appears whole or not at all, so one that is there already is this run's finished work."""
+    if world.largest(int((folder / run.MODEL / "config.json").exists())):
+        return
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        tensor = whole(parameter)
+        if world.rank == 0:
+            tensors[name] = tensor.cpu()
+    scratch = folder / ".partial"
+    with world.together():
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+            try:
+                weights.write(scratch, plan.config, tensors)
+                if plan.tokenizer:
+                    plan.tokenizer.save_pretrained(scratch)
+                run.publish(scratch, folder / run.MODEL)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)

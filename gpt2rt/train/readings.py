@@ -1,0 +1,67 @@
+"""Reading each step's loss without stalling a GPU: the host asks for it only when the device is steps further on."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpt2rt.train.run import Record
+
+
+class _Pending(NamedTuple):
+    record: Record
+    values: Tensor  # on the host, but on a GPU not written until `end`
+    start: Any  # marks in time: a CUDA event, or the host's clock
+    end: Any
+
+
+class Readings:
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._pending: deque[_Pending] = deque()
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Leave the time since the last step, such as a validation's, out of the next step's."""
+        self._mark = self._now()
+
+    def put(self, record: Record, loss: Tensor, norm: Tensor) -> None:
+        values = torch.empty(2, pin_memory=self._on_gpu)
+        values.copy_(torch.stack([loss.reshape(()), norm.reshape(())]), non_blocking=True)
+        start, self._mark = self._mark, self._now()
+        self._pending.append(_Pending(record, values, start, self._mark))
+
+    def take(self, everything: bool = False) -> Iterator[Record]:
+        """The records, completed with `loss`, `grad_norm` and `seconds`, but on a GPU not yet the last three."""
+        while len(self._pending) > (3 if self._on_gpu and not everything else 0):
+            record, values, start, end = self._pending.popleft()
+            if self._on_gpu:
+                end.synchronize()
+            seconds = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            loss, norm = values.tolist()
+            yield {"step": record["step"], "loss": loss, "grad_norm": norm, **record, "seconds": seconds}
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The rate of a large matrix product on this device, best of a few: the yardstick of a run's utilisation."""
+    size, repeats, dtype = (4096, 8, dtype) if device.type == "cuda" else (768, 1, torch.float32)
+    matrix = torch.rand(size, size, generator=torch.Generator(device), device=device, dtype=dtype) - 0.5
+    best = math.inf
+    for _ in range(4):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            product = matrix @ matrix.T
+        product[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return repeats * 2 * size**3 / best

@@ -1,0 +1,126 @@
+"""A run's folder: whose it is, who is using it, and its log."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gpt2rt.files import atomic_path, read_json
+from gpt2rt.locks import exclusive
+from gpt2rt.textfiles import open_text
+
+VERSION = 1
+METRICS = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
+MODEL = "model"
+TENSORBOARD = "tensorboard"
+_IDENTITY = "run.json"
+
+Record = dict[str, Any]  # a line of the log
+
+
+@contextmanager
+def claim(folder: Path, identity: Mapping[str, Any]) -> Iterator[None]:
+    """Hold the folder for the run that `identity` describes. Refuse one that is in use, or holds another run's work."""
+    with exclusive(folder, "a run that is still going"):
+        identity = json.loads(json.dumps(identity))
+        work = [name for name in (METRICS, CHECKPOINTS, MODEL) if _has_content(folder / name)]
+        if not work:
+            with atomic_path(folder / _IDENTITY) as file:
+                file.write_text(json.dumps({"version": VERSION, "identity": identity}, indent=2) + "\n")
+        elif (folder / _IDENTITY).exists():
+            _check_same(folder, identity)
+        else:
+            raise FileExistsError(f"{folder / work[0]} exists and is not from a run of gpt2rt. Choose another --out")
+        yield
+
+
+def _has_content(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _check_same(folder: Path, identity: Mapping[str, Any]) -> None:
+    stored = read_json(folder / _IDENTITY)
+    if (version := stored.get("version")) != VERSION or not isinstance(theirs := stored.get("identity"), dict):
+        raise ValueError(f"{folder} has format version {version}, and this gpt2rt resumes version {VERSION}")
+    if changed := [name for name in {**identity, **theirs} if theirs.get(name) != identity.get(name)]:
+        differences = "; ".join(f"{name} was {theirs.get(name)}, not {identity.get(name)}" for name in changed[:4])
+        raise FileExistsError(
+            f"{folder} holds a different run ({differences}). Repeat its command to resume it, or choose another --out"
+        )
+
+
+def publish(scratch: Path, target: Path) -> None:
+    """Rename a finished folder, so that even after a power cut `target` is either whole or absent."""
+    for path in (*scratch.iterdir(), scratch):
+        _sync(path)
+    scratch.rename(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def read_log(path: Path) -> Iterator[Record]:
+    """The records of a metrics file. A last line that a crash cut short, or is still being written, is left out."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if not line.strip() or not line.endswith("\n"):
+                    continue
+                record = None
+            if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+                raise ValueError(f"{path}, line {number}: not a JSON object with a step")
+            yield record
+
+
+class Log:
+    """metrics.jsonl, and TensorBoard's files if asked. Opening it drops what was logged after `step`."""
+
+    def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
+        self.path = folder / METRICS
+        self.last: Record = {}
+        self._board: Any = None
+        if tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError:
+                raise ImportError("--tensorboard needs `pip install 'gpt2rt[tensorboard]'`") from None
+            self._board = SummaryWriter(folder / TENSORBOARD, purge_step=step + 1)
+        with atomic_path(self.path) as scratch, scratch.open("w") as file:
+            for record in read_log(self.path) if step and self.path.exists() else ():
+                file.write(json.dumps(record) + "\n")
+                self.last = record
+                if record["step"] >= step:
+                    break
+
+    def write(self, record: Record) -> None:
+        try:
+            with self.path.open("a") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+        self.last = record
+        if self._board:
+            for name, value in record.items():
+                if name != "step" and isinstance(value, str | int | float):
+                    add = self._board.add_text if isinstance(value, str) else self._board.add_scalar
+                    add(name, value, record["step"])
+
+    def sync(self) -> None:
+        _sync(self.path)
+        if self._board:
+            self._board.flush()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
