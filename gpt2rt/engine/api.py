@@ -1,0 +1,254 @@
+"""The engine as its users see it. It checks and orders their requests, and leaves the rest to the scheduler."""
+
+import math
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict, Unpack
+
+from gpt2rt import hub
+from gpt2rt.config import GPT2Config
+from gpt2rt.engine import devices, options, scheduler
+from gpt2rt.engine.draft import Draft, Rules, pieces
+from gpt2rt.engine.inputs import Encoder, Ids, Prompt, as_list, as_prompts
+from gpt2rt.engine.prefixes import Job
+from gpt2rt.engine.results import Completion, Score
+from gpt2rt.engine.runner import Runner
+from gpt2rt.engine.slots import SlotPool
+from gpt2rt.weights import read
+
+if TYPE_CHECKING:
+    from gpt2rt.tokenizer import Tokenizer
+
+Progress = Callable[[int, int], object]  # called with the work done so far and the total
+
+
+class Options(TypedDict, total=False):
+    """The options of `Engine.generate` that follow `max_new_tokens`."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int | Sequence[int] | None
+    stop: str | Iterable[str]
+    ignore_eos: bool
+    n: int
+    repetition_penalty: float
+    stop_tokens: Iterable[int]
+    parse_special: bool
+
+
+class _Call(NamedTuple):
+    drafts: Iterator[Draft]  # made as they are read, in the order that brings shared prefixes together
+    total: int
+    length: int  # the most cache that one of them can need
+
+
+class Engine:
+    """Generates and scores text, in batches of any size. Threads may share one: their calls take turns."""
+
+    def __init__(self, runner: Runner, tokenizer: "Tokenizer | None" = None, *, cache_bytes: int | None = None) -> None:
+        self.config: GPT2Config = runner.config
+        self.tokenizer = tokenizer
+        self.description = runner.description
+        budget = devices.cache_budget(runner) if cache_bytes is None else options.integer(cache_bytes, "cache_bytes", 1)
+        self._pool = SlotPool(runner, budget)
+        self._encoder = Encoder(runner.config, tokenizer)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        device: str = "auto",
+        weights: str = "fp16",
+        threads: int | None = None,
+        *,
+        backend: str = "auto",
+        cache_bytes: int | None = None,
+    ) -> Self:
+        """Load a hub model or a folder. One without a tokenizer takes and gives token ids only.
+
+        `weights` is fp32, fp16, bf16 (GPU) or int8 (CPU). `threads` is for a CPU. `cache_bytes` bounds the KV cache.
+        """
+        from gpt2rt.tokenizer import Tokenizer
+
+        build = devices.choose_runner(device, weights, threads, backend)
+        config, tensors, folder, files = read(name)
+        has_tokenizer = any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json", "merges.txt"))
+        if not has_tokenizer and name in hub.OFFICIAL and not os.path.isdir(name):  # noqa: PTH112
+            folder, has_tokenizer = hub.locate(name, "tokenizer"), True  # transformers had cached the weights alone
+        tokenizer = Tokenizer.from_pretrained(folder) if has_tokenizer else None
+        return cls(build(config, tensors, files), tokenizer, cache_bytes=cache_bytes)
+
+    def __repr__(self) -> str:
+        return f"<Engine: {self.config.n_layer} layers of width {self.config.n_embd} on {self.description}>"
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        max_new_tokens: int | Sequence[int] = 32,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+        *,
+        n: int = 1,
+        repetition_penalty: float = 1.0,
+        stop_tokens: Iterable[int] = (),
+        parse_special: bool = False,
+        progress: Progress | None = None,
+    ) -> list[Completion]:
+        """Continue each prompt (a string or token ids) `n` times. The results are in the prompts' order.
+
+        Temperature 0 is greedy. `seed` and `max_new_tokens` are one integer for all prompts or one for each.
+        `<|endoftext|>` in a prompt is plain text unless `parse_special` is set. `progress` counts completions.
+        """
+        call = self._plan(
+            as_prompts(prompts),
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            ignore_eos=ignore_eos,
+            n=n,
+            repetition_penalty=repetition_penalty,
+            stop_tokens=stop_tokens,
+            parse_special=parse_special,
+        )
+        results: list[Any] = [None] * call.total
+        done = 0
+        with self._pool.lock, closing(scheduler.generate(self._pool, *call, streaming=False)) as bursts:
+            for drafts in bursts:
+                for draft in drafts:
+                    if not draft.remaining:
+                        results[draft.index] = draft.completion()
+                        done += 1
+                if progress:
+                    progress(done, call.total)
+        return results
+
+    def stream(
+        self, prompt: Prompt, max_new_tokens: int = 32, **options: Unpack[Options]
+    ) -> Generator[str, None, Completion]:
+        """One completion's text, piece by piece. Takes the options of `generate`, and returns the `Completion`."""
+        if self.tokenizer is None:
+            raise ValueError("this model came with no tokenizer, so it has no text to stream")
+        call = self._plan([prompt], max_new_tokens, **options)
+        if call.total != 1:
+            raise ValueError(f"stream gives one completion, so n must be 1, not {call.total}")
+
+        def run(draft: Draft) -> Generator[str, None, Completion]:
+            with closing(scheduler.generate(self._pool, iter([draft]), 1, call.length, streaming=True)) as bursts:
+                yield from pieces(draft, bursts)
+            return draft.completion()
+
+        return run(next(call.drafts))
+
+    def score(
+        self,
+        pairs: Iterable[tuple[Prompt, Prompt]],
+        *,
+        stride: int | None = None,
+        parse_special: bool = False,
+        progress: Progress | None = None,
+    ) -> list[Score]:
+        """The log-probability of each (context, continuation), given as strings or token ids.
+
+        Past the model's context, a window of that size slides on by `stride` tokens (by default half of it), and
+        scores the tokens that it has gained. `progress` counts the tokens scored.
+        """
+        window, runner = self.config.n_positions, self._pool.runner
+        stride = max(window // 2, 1) if stride is None else options.integer(stride, "stride", 1)
+        if stride > window:
+            raise ValueError(f"stride is {stride}, which would skip tokens: the model's context is {window}")
+        parse_special = options.flag(parse_special, "parse_special")
+        pairs = as_list(pairs, "pairs")
+        texts = [self._encoder.pair(pair, f"pair {index}", parse_special) for index, pair in enumerate(pairs)]
+        scores = [Score(0.0, True, ids[split:].tolist()) for ids, split in texts]
+        order = sorted((i for i, score in enumerate(scores) if score.token_ids), key=texts.__getitem__, reverse=True)
+        if not order:
+            return scores
+
+        done, total = 0, sum(len(score.token_ids) for score in scores)
+        count = sum(len(_window_ends(*texts[i], window, stride)) for i in order)
+        slots = min(count, math.ceil(2 * runner.max_prefill * count / total))  # long continuations fill calls alone
+        length = min(max(len(texts[i][0]) for i in order) - 1, window)
+        jobs = ((scores[i], job) for i in order for job in _windows(*texts[i], window, stride))
+        with self._pool.lock, closing(scheduler.score(self._pool, jobs, slots, length)) as batches:
+            for batch in batches:
+                for score, (logprobs, best) in batch:
+                    score.logprobs += logprobs.tolist()
+                    score.greedy_ids += best.tolist()
+                    done += len(best)
+                if progress:
+                    progress(done, total)
+        for score in scores:
+            score.logprob, score.is_greedy = math.fsum(score.logprobs), score.greedy_ids == score.token_ids
+        return scores
+
+    def _plan(
+        self,
+        prompts: list[Any],
+        max_new_tokens: Any,
+        *,
+        temperature: Any = 0.0,
+        top_k: Any = 0,
+        top_p: Any = 1.0,
+        seed: Any = None,
+        stop: Any = (),
+        ignore_eos: Any = False,
+        n: Any = 1,
+        repetition_penalty: Any = 1.0,
+        stop_tokens: Any = (),
+        parse_special: Any = False,
+        **unknown: Any,
+    ) -> _Call:
+        """Check everything, so that no request fails after others have been worked on."""
+        if unknown:
+            known = ", ".join(["max_new_tokens", *Options.__annotations__])
+            raise TypeError(f"unknown option {next(iter(unknown))!r}: the options are {known}")
+        config, encoder = self.config, self._encoder
+        sampling = options.sampling(temperature, top_k, top_p, repetition_penalty, config.vocab_size)
+        if (stop := options.stop_strings(stop)) and self.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and this model came with none: use stop_tokens")
+        if isinstance(stop_tokens, str) or not isinstance(stop_tokens, Iterable):
+            raise TypeError(f"stop_tokens must be a list of token ids, not {stop_tokens!r}")
+        ends = set(encoder.ids(list(stop_tokens), "stop_tokens"))
+        if not options.flag(ignore_eos, "ignore_eos") and encoder.eos is not None:
+            ends.add(encoder.eos)
+        rules = Rules(sampling, stop, frozenset(ends), encoder.eos, config.n_positions, self.tokenizer)
+
+        n, parse_special = options.integer(n, "n", 1), options.flag(parse_special, "parse_special")
+        limits = options.integer_each(max_new_tokens, "max_new_tokens", len(prompts), 0)
+        seeds = None if seed is None else options.integer_each(seed, "seed", len(prompts))
+        queue = [(encoder.prompt(prompt, f"prompt {i}", parse_special), i) for i, prompt in enumerate(prompts)]
+        length = max([1, *(min(len(ids) + limits[i], config.n_positions) - 1 for ids, i in queue)])
+        self._pool.capacity(length)
+        queue.sort()
+
+        def drafts() -> Iterator[Draft]:
+            while queue:
+                ids, i = queue.pop()
+                for sample in range(n):
+                    seed = options.sample_seed(seeds[i] if seeds else None, sample) if sampling.temperature else 0
+                    yield Draft(i * n + sample, ids, limits[i], seed, rules)
+
+        return _Call(drafts(), len(prompts) * n, length)
+
+
+def _window_ends(ids: Ids, split: int, window: int, stride: int) -> range:
+    """Where each window that scores ids[split:] ends. The last may reach past the text."""
+    first = min(max(window + 1, split + stride), len(ids))
+    return range(first, len(ids) + stride, stride)
+
+
+def _windows(ids: Ids, split: int, window: int, stride: int) -> Iterator[Job]:
+    """Each window reads as many tokens as the model can, and scores those that no earlier one has."""
+    for end in _window_ends(ids, split, window, stride):
+        end = min(end, len(ids))
+        yield Job(ids[max(end - 1 - window, 0) : end - 1], ids[split:end])
+        split = end

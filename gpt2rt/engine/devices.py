@@ -1,0 +1,101 @@
+"""The one place that picks a runner for a device, and its cache budget. The way to the CPU runner imports no torch."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpt2rt.config import GPT2Config
+from gpt2rt.engine.options import integer
+from gpt2rt.engine.runner import Runner
+
+Build = Callable[[GPT2Config, Mapping[str, Any], Sequence[Path]], Runner]  # from a checkpoint's tensors and files
+
+_WEIGHTS = ("fp32", "fp16", "bf16", "int8")
+_BACKENDS = ("auto", "triton", "torch")
+_DEFAULT_CACHE_BYTES = 2**30
+
+
+def choose_runner(device: Any, weights: str, threads: int | None = None, backend: str = "auto") -> Build:
+    """Check the options, before any model is fetched or read, and return what builds the runner."""
+    if weights not in _WEIGHTS:
+        raise ValueError(f"weights must be one of {', '.join(_WEIGHTS)}, not {weights!r}")
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
+    if threads is not None:
+        threads = integer(threads, "threads", 1)
+    name = str(device)
+    if name == "auto":
+        name = "cuda" if weights != "int8" and gpu_present() else "cpu"
+
+    if name.partition(":")[0] == "cpu" and backend == "auto":
+        if weights == "bf16":
+            raise ValueError("bf16 weights need a GPU: on a CPU, use fp32, fp16 or int8")
+        return functools.partial(_build_cpu, weights=weights, threads=threads)
+    if weights == "int8":
+        raise ValueError("int8 weights need the C++ decoder: use device='cpu' and backend='auto', or fp16 weights")
+    if threads is not None and (str(device) != "auto" or backend != "auto"):
+        raise ValueError(f"threads is an option of the C++ decoder, not of device={name!r} with backend={backend!r}")
+    return _choose_with_torch(name, weights, backend)
+
+
+@functools.cache
+def gpu_present() -> bool:
+    """Whether PyTorch has a CUDA GPU. It is imported to ask only if NVIDIA's driver sees one."""
+    if "torch" not in sys.modules:
+        try:
+            driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            return False
+        count = ctypes.c_int()
+        if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+            return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def cache_budget(runner: Runner) -> int:
+    """A quarter of a CUDA GPU's free memory, or 1 GiB elsewhere, and never less than one whole context."""
+    budget = _DEFAULT_CACHE_BYTES
+    if (device := getattr(runner, "device", None)) is not None and device.type == "cuda":
+        import torch
+
+        budget = torch.cuda.mem_get_info(device)[0] // 4
+    return max(budget, runner.config.n_positions * runner.token_bytes)
+
+
+def _build_cpu(
+    config: GPT2Config, tensors: Mapping[str, Any], files: Sequence[Path], *, weights: str, threads: int | None
+) -> Runner:
+    from gpt2rt.engine.cpu import CpuRunner
+
+    return CpuRunner(config, tensors, weights=weights, threads=threads, files=files)
+
+
+def _choose_with_torch(name: str, weights: str, backend: Any) -> Build:
+    import torch
+
+    from gpt2rt.backend import uses_triton
+
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"device must be auto, cpu, cuda, cuda:N or another of PyTorch's, not {name!r}") from None
+    if device.type != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+        if (device.index or 0) >= count:
+            raise ValueError(f"device {name!r} is not available: PyTorch sees {count} {device.type} devices here")
+    probe = torch.empty(1, device=device)  # its device has an index, which the thread's current one cannot change
+
+    if uses_triton(backend, probe):
+        from gpt2rt.engine.cuda import CudaRunner
+
+        return lambda config, tensors, _: CudaRunner(config, tensors, weights=weights, device=probe.device)
+
+    from gpt2rt.engine.pytorch import TorchRunner
+
+    return lambda config, tensors, _: TorchRunner(config, tensors, weights=weights, device=probe.device)

@@ -1,0 +1,164 @@
+"""Engines on a model that is still in use, and so may have been trained, moved or edited since the last call.
+
+An edit through `.data` leaves no trace but the new values, so every call reads them all once.
+"""
+
+import warnings
+import weakref
+from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, Unpack
+
+import torch
+import xxhash
+from torch import Tensor
+
+from gpt2rt.backend import triton_obstacle
+from gpt2rt.config import GPT2Config
+from gpt2rt.engine import devices, scheduler
+from gpt2rt.engine.api import Engine, Options
+from gpt2rt.engine.draft import Draft
+from gpt2rt.engine.inputs import Prompt, as_prompts
+from gpt2rt.engine.options import integer
+from gpt2rt.weights import shapes
+
+_WEIGHTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_PIECE_BYTES = 2**24  # what one thread hashes at a time
+
+
+class LiveEngine(Engine):
+    """Adds what an integration needs to drive another library's streamers and stopping criteria."""
+
+    def stream_tokens(
+        self, prompts: Prompt | Iterable[Prompt], max_new_tokens: int | Sequence[int] = 32, **options: Unpack[Options]
+    ) -> Generator[list[int | None], None, None]:
+        """For each step, the new id of each completion that `generate` would give, or None if that one has ended."""
+        call = self._plan(as_prompts(prompts), max_new_tokens, **options)
+
+        def run(drafts: list[Draft]) -> Generator[list[int | None], None, None]:
+            rows, step = sorted(drafts, key=lambda draft: draft.index), 0
+            with closing(scheduler.generate(self._pool, iter(drafts), *call[1:], streaming=True)) as bursts:
+                for _ in bursts:
+                    unfinished = [len(draft.tokens) for draft in rows if draft.remaining]
+                    ready = min(unfinished) if unfinished else max(len(draft.tokens) for draft in rows)
+                    while step < ready:
+                        yield [draft.tokens[step] if step < len(draft.tokens) else None for draft in rows]
+                        step += 1
+
+        return run(list(call.drafts))
+
+
+# Kept here and not on the model, whose copies and pickles therefore never see an engine.
+_engines: weakref.WeakKeyDictionary[object, tuple[Hashable, LiveEngine]] = weakref.WeakKeyDictionary()
+
+
+def engine_for(owner: object, config: GPT2Config, tensors: Mapping[str, Tensor], backend: str = "auto") -> LiveEngine:
+    """An engine without a tokenizer on these weights, at their precision and on their device.
+
+    It is kept for as long as `owner` lives, and built again when a tensor's values or place in memory have changed.
+    """
+    weights = _checked(config, tensors)
+    key = (config, backend, _fingerprint(list(weights.values())))
+    if (entry := _engines.get(owner)) is None or entry[0] != key:
+        entry = None
+        forget(owner)  # the old engine's memory is free before the new one's is needed
+        entry = _engines[owner] = key, _build(config, weights, backend)
+    return entry[1]
+
+
+def forget(owner: object) -> None:
+    """Free the engine that is kept for `owner`, if there is one."""
+    _engines.pop(owner, None)
+
+
+def generate(
+    model: Any,
+    input_ids: Tensor,
+    max_new_tokens: int = 32,
+    *,
+    attention_mask: Tensor | None = None,
+    pad_token_id: int | None = None,
+    **options: Any,
+) -> Tensor:
+    """`GPT2.generate`: each row of `input_ids`, then its new ids, then `pad_token_id` if it ended before the others.
+
+    The other options are those of `Engine.generate`. Without a seed, sampling follows `torch.manual_seed`.
+    """
+    prompts = _unpadded(input_ids, attention_mask)
+    if pad_token_id is None:
+        pad_token_id = min(model.config.eos_token_id or 0, model.config.vocab_size - 1)
+    padding = [integer(pad_token_id, "pad_token_id")]
+    if options.get("temperature") and options.get("seed") is None:
+        options["seed"] = torch.randint(2**62, (len(prompts),), device="cpu")
+
+    engine = engine_for(model, model.config, model.state_dict(), getattr(model, "backend", "auto"))
+    completions = engine.generate(prompts, max_new_tokens, **options)
+    if any(completion.finish_reason == "context" for completion in completions):
+        warnings.warn(f"generation stopped early, at the model's context of {model.config.n_positions}", stacklevel=3)
+
+    width = max((len(completion.token_ids) for completion in completions), default=0)
+    rows = [completion.token_ids + padding * (width - len(completion.token_ids)) for completion in completions]
+    new_ids = input_ids.new_tensor(rows).view(len(rows), width)
+    return torch.cat([input_ids.repeat_interleave(options.get("n", 1), dim=0), new_ids], dim=1)
+
+
+def _unpadded(input_ids: Tensor, attention_mask: Tensor | None) -> list[list[int]]:
+    if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
+        kind = input_ids.dtype if isinstance(input_ids, Tensor) else type(input_ids).__name__
+        raise TypeError(f"input_ids must be a tensor of int64 or int32, not {kind}")
+    if input_ids.ndim != 2:
+        raise ValueError(f"input_ids must be (batch, time), not {tuple(input_ids.shape)}")
+    if attention_mask is None:
+        return input_ids.tolist()
+    if (mask := torch.as_tensor(attention_mask)).shape != input_ids.shape:
+        raise ValueError(f"attention_mask has shape {tuple(mask.shape)}, and input_ids {tuple(input_ids.shape)}")
+    rows = zip(input_ids.cpu().numpy(), mask.cpu().bool().numpy(), strict=True)
+    return [ids[kept].tolist() for ids, kept in rows]
+
+
+def _checked(config: GPT2Config, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that the configuration calls for. Any other may stand for an adapter that would be left out."""
+    expected = shapes(config)
+    if extra := next((name for name in tensors if name not in expected), None):
+        raise ValueError(f"the engine cannot run this model: it has {extra}, which a plain GPT-2 does not")
+    for name, shape in expected.items():
+        if name not in tensors:
+            raise ValueError(f"the engine cannot run this model: it has no {name}")
+        if (tensor := tensors[name]).shape != shape:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but the model's configuration says {shape}")
+        if tensor.dtype not in _WEIGHTS:
+            raise ValueError(f"the engine takes float32, float16 and bfloat16 weights, and {name} is {tensor.dtype}")
+    places = {tensor.device for tensor in tensors.values()}
+    if len(places) > 1 or torch.device("meta") in places:
+        raise ValueError(f"the weights must be on one real device, and are on {', '.join(sorted(map(str, places)))}")
+    return dict(tensors)
+
+
+def _build(config: GPT2Config, tensors: Mapping[str, Tensor], backend: str) -> LiveEngine:
+    device, dtypes = tensors["wte.weight"].device, {tensor.dtype for tensor in tensors.values()}
+    weights = _WEIGHTS[dtypes.pop()] if len(dtypes) == 1 else "fp32"
+    arrays: dict[str, Any] = {name: tensor.detach() for name, tensor in tensors.items()}
+    if device.type == "cpu" and backend == "auto":
+        if weights != "fp16":  # the C++ decoder has no bf16, whose values fp32 holds exactly
+            weights, arrays = "fp32", {name: tensor.float() for name, tensor in arrays.items()}
+        arrays = {name: tensor.numpy() for name, tensor in arrays.items()}
+    return LiveEngine(devices.choose_runner(device, weights, backend=backend)(config, arrays, ()))
+
+
+def _fingerprint(tensors: Sequence[Tensor]) -> Hashable:
+    """The addresses count too, since a runner may read a tensor where it lies."""
+    device = tensors[0].device
+    layout = tuple([(tensor.data_ptr(), tensor.stride(), tensor.dtype) for tensor in tensors])
+    dense = [tensor if tensor.is_contiguous() else tensor.detach().t().contiguous() for tensor in tensors]
+    if device.type == "cuda" and not triton_obstacle(device):
+        from gpt2rt_kernels.checksum import checksums
+
+        return device, layout, tuple(checksums(dense))
+
+    buffers = [tensor.detach().cpu().view(-1).view(torch.uint8).numpy() for tensor in dense]
+    pieces = [data[start : start + _PIECE_BYTES] for data in buffers for start in range(0, len(data), _PIECE_BYTES)]
+    if sum(map(len, buffers)) <= _PIECE_BYTES:
+        return device, layout, tuple(map(xxhash.xxh3_64_intdigest, pieces))
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:  # xxhash releases the GIL
+        return device, layout, tuple(threads.map(xxhash.xxh3_64_intdigest, pieces))

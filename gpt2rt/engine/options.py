@@ -1,0 +1,84 @@
+"""Checks of the options that callers pass, and each request's seed."""
+
+import math
+import operator
+import os
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+from gpt2rt.engine.inputs import as_list
+from gpt2rt.engine.sampling import Sampling, noise_key
+
+_COLDEST = 1e-6  # a lower temperature separates only logits that differ by rounding, and could overflow fp32
+
+
+def integer(value: Any, name: str, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def integer_each(value: Any, name: str, count: int, least: int | None = None) -> list[int]:
+    """One integer for all `count` prompts, or one for each."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return [integer(value, name, least)] * count
+    values = as_list(value, name)
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} entries for {count} prompts: give one integer, or one for each")
+    return [integer(entry, name, least) for entry in values]
+
+
+def flag(value: Any, name: str) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def sampling(temperature: Any, top_k: Any, top_p: Any, repetition_penalty: Any, vocab_size: int) -> Sampling:
+    """The checked options, in the cheapest form that chooses the same tokens."""
+    temperature, top_p = _real(temperature, "temperature"), _real(top_p, "top_p")
+    penalty, top_k = _real(repetition_penalty, "repetition_penalty"), integer(top_k, "top_k", 0)
+    if temperature < 0:
+        raise ValueError(f"temperature must be 0 (greedy) or more, not {temperature}")
+    if not 0 <= top_p <= 1:
+        raise ValueError(f"top_p must be between 0 and 1, not {top_p}")
+    if penalty <= 0:
+        raise ValueError(f"repetition_penalty must be above 0 (1 is none), not {penalty}")
+    if temperature < _COLDEST:
+        return Sampling(repetition_penalty=penalty)
+    if top_p * vocab_size < 1:  # the likeliest token alone holds more than that
+        return Sampling(temperature, 1, 1.0, penalty)
+    return Sampling(temperature, top_k if top_k < vocab_size else 0, top_p, penalty)
+
+
+def stop_strings(stop: Any) -> tuple[bytes, ...]:
+    if stop is None:
+        return ()
+    strings = [stop] if isinstance(stop, str | bytes) or not isinstance(stop, Iterable) else list(stop)
+    for string in strings:
+        if not isinstance(string, str):
+            raise TypeError(f"stop takes strings, not {string!r}: token ids go in stop_tokens")
+        if not string:
+            raise ValueError("a stop string cannot be empty")
+    return tuple(string.encode() for string in strings)
+
+
+def sample_seed(seed: int | None, sample: int) -> int:
+    """The seed of one of a prompt's `n` samples. The first has the prompt's own, so `n` does not change it."""
+    if seed is None:
+        return int.from_bytes(os.urandom(8))
+    return noise_key(seed, -1 - sample) if sample else seed % 2**64  # no position is negative, so no noise is reused
+
+
+def _real(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
