@@ -338,6 +338,10 @@ def _threads(requested: int | None, text: Text | None = None) -> int:
         return min(requested, _bpe.MAX_THREADS)
     if isinstance(text, (str, bytes)) and len(text) < _SHORT_TEXT:
         return 1
+    return default_threads()
+
+
+def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, DEFAULT_THREADS)
 

@@ -1,0 +1,113 @@
+import codecs
+import io
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from gpt2rt.cli.common import Json, Model, Threads, print_json, print_table
+from gpt2rt.textfiles import open_text, wrap_text
+from gpt2rt.tokenizer import Tokenizer
+from gpt2rt.tokenizer.streams import id_blocks, text_blocks
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+def tokenize(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TEXT]", help="The text, or with --decode the ids. By default, standard input."),
+    ] = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("--file", "-f", help="Read this file. --count takes it more than once.")
+    ] = None,
+    decode: Annotated[bool, typer.Option("--decode", "-d", help="Turn ids into text.")] = False,
+    count: Annotated[bool, typer.Option("--count", "-c", help="Print only the number of tokens.")] = False,
+    model: Model = "gpt2",
+    allow_special: Annotated[
+        bool, typer.Option("--allow-special", help="Read <|endoftext|> and the like as tokens, not as text.")
+    ] = False,
+    keep_crlf: Annotated[bool, typer.Option("--keep-crlf", help="Do not turn CRLF and CR into LF.")] = False,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Turn text into token ids, count them, or turn ids into text."""
+    if words and files:
+        raise ValueError("give the text or --file, not both")
+    if decode and (count or allow_special or keep_crlf):
+        raise ValueError("--count, --allow-special and --keep-crlf are for text, and --decode reads ids")
+    if words and len(words) > 1 and not decode:
+        raise ValueError(f"expected one text, not {len(words)}: put it in quotes, or name files with --file")
+    if files and len(files) > 1 and not count:
+        raise ValueError("only --count takes more than one --file")
+    if words and os.path.isfile(words[0]):  # noqa: PTH113 (Path.is_file raises on a long text)
+        warnings.warn(f"{words[0]!r} is taken as it is typed; --file reads the file of that name", stacklevel=1)
+    tokenizer = Tokenizer.from_pretrained(model)
+
+    def encode(file: TextIO) -> Iterator["np.ndarray"]:
+        for block in text_blocks(file, tokenizer):
+            allowed = tokenizer.special_tokens_set if allow_special else ()
+            yield tokenizer.encode_documents([block], allowed_special=allowed, num_threads=threads)[0]
+
+    counts = []
+    for name, file in _inputs(words, files, "" if keep_crlf else None):
+        if decode:
+            _print_text(map(tokenizer.decode_bytes, id_blocks(file, name)), as_json)
+        elif count:
+            counts.append((name, sum(map(len, encode(file)))))
+        else:
+            _print_ids(encode(file), as_json)
+    if count:
+        _print_counts(counts, as_json)
+
+
+def _inputs(words: list[str] | None, files: list[Path] | None, newline: str | None) -> Iterator[tuple[str, TextIO]]:
+    if words and words != ["-"]:
+        try:
+            yield "the argument", io.StringIO(os.fsencode(" ".join(words)).decode(), newline="")
+        except UnicodeError:
+            raise ValueError("the argument is not valid UTF-8") from None
+        return
+    for path in files or [Path("-")]:
+        if path != Path("-"):
+            with open_text(path, newline=newline) as file:
+                yield str(path), file
+        elif sys.stdin is None or (sys.stdin.isatty() and not words and not files):
+            raise ValueError("give a text, or --file, or send the text to standard input")
+        else:
+            stream = io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False))
+            with wrap_text(stream, "standard input", newline=newline) as file:
+                yield "standard input", file
+
+
+def _print_ids(blocks: Iterable["np.ndarray"], as_json: bool) -> None:
+    opening, separator, total = '{"ids": [' if as_json else "", ", " if as_json else " ", 0
+    for ids in filter(len, blocks):
+        print(separator if total else opening, separator.join(map(str, ids.tolist())), sep="", end="")
+        total += len(ids)
+    print("" if total else opening, f'], "n": {total}}}' if as_json else "", sep="")
+
+
+def _print_text(blocks: Iterable[bytes], as_json: bool) -> None:
+    texts = codecs.iterdecode(blocks, "utf-8", "replace")
+    if as_json:
+        return print_json({"text": "".join(texts)})
+    for text in texts:
+        sys.stdout.buffer.write(text.encode())  # whatever the locale, so that a file gets the text that was encoded
+    if sys.stdout.isatty():
+        print()
+
+
+def _print_counts(counts: list[tuple[str, int]], as_json: bool) -> None:
+    total = sum(count for _, count in counts)
+    if as_json:
+        print_json({"n": total, "inputs": [{"name": name, "n": count} for name, count in counts]})
+    elif len(counts) == 1:
+        print(total)
+    else:
+        print_table(("file", "tokens"), [*counts, ("total", total)], align="<>")

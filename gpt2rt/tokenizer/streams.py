@@ -1,0 +1,43 @@
+"""Encoding and decoding files of any size in bounded memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from gpt2rt.tokenizer.api import Tokenizer
+
+BLOCK = 1 << 22  # characters
+
+_ID_SEPARATORS = str.maketrans(",[]", "   ")
+
+
+def text_blocks(file: TextIO, tokenizer: Tokenizer) -> Iterator[str]:
+    """The file's text in blocks whose ids, end to end, are those of the whole."""
+    # No piece joins a visible character to the white space after it. Only an added token can.
+    if any(token.rstrip or re.search(r"\S[ \t\n]", token.content) for token in tokenizer._added):
+        return iter([file.read()])
+    return _blocks(file, r"\S(?=[ \t\n])")
+
+
+def id_blocks(file: TextIO, name: str) -> Iterator[list[int]]:
+    """Ids between white space or commas, with or without brackets. `name` is used in errors."""
+    for block in _blocks(file, r"[\s,]"):
+        words = block.translate(_ID_SEPARATORS).split()
+        if bad := next((word for word in words if not word.isdecimal() or len(word) > 20), None):
+            raise ValueError(f"{name}: {bad[:40]!r} is not a token id")
+        yield list(map(int, words))
+
+
+def _blocks(file: TextIO, ending: str) -> Iterator[str]:
+    """Each block but the last ends with a match of `ending`."""
+    up_to_last_ending = re.compile(f".*{ending}", re.DOTALL)
+    rest = file.read(BLOCK)
+    while more := file.read(max(BLOCK, len(rest))):  # text with nowhere to cut doubles, and so stays linear
+        if match := up_to_last_ending.match(rest):
+            yield match[0]
+            rest = rest[match.end() :]
+        rest += more
+    yield rest
