@@ -29,10 +29,19 @@ class Output(NamedTuple):
 class Cache:
     layers: list[tuple[Tensor, Tensor]]  # keys and values, each (batch, heads, capacity, head size)
     length: int = 0
+    mask: Tensor | None = None  # (batch, length), once any attention mask has been given
 
     @property
     def capacity(self) -> int:
         return self.layers[0][0].shape[2]
+
+    def whole_mask(self, mask: Tensor | None, time: int) -> Tensor | None:
+        """The mask of the cached tokens and `time` new ones, given one for all of them, for the new ones, or none."""
+        if mask is None:
+            return None if self.mask is None else F.pad(self.mask, (0, time), value=1)
+        if self.mask is None or mask.shape[1] > time:
+            return F.pad(mask, (self.length + time - mask.shape[1], 0), value=1)
+        return torch.cat([self.mask, mask], 1)
 
 
 class Attention(nn.Module):
@@ -163,7 +172,7 @@ class GPT2(nn.Module):
         inputs_embeds: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """All of `forward` up to the head. With a cache, `attention_mask` covers the cached tokens and the new ones."""
+        """All of `forward` up to the head. With a cache, `attention_mask` covers the new tokens, or all."""
         if input_ids is not None and inputs_embeds is None:
             _check_range("token id", input_ids, self.config.vocab_size)
             inputs_embeds = self.wte(input_ids)
@@ -176,8 +185,10 @@ class GPT2(nn.Module):
         end, limit = start + time, cache.capacity if cache is not None else self.config.n_positions
         if end > limit and (cache is not None or position_ids is None):
             raise ValueError(f"{end} tokens do not fit a context of {limit}")
-        if attention_mask is not None and attention_mask.shape != (batch, end):
+        if attention_mask is not None and attention_mask.shape not in ((batch, end), (batch, time)):
             raise ValueError(f"attention_mask has shape {tuple(attention_mask.shape)}, not {(batch, end)}")
+        if cache is not None:
+            attention_mask = cache.whole_mask(attention_mask, time)
 
         keys = torch.arange(end, device=inputs_embeds.device)
         queries = keys[start:]
@@ -198,7 +209,7 @@ class GPT2(nn.Module):
         x = inputs_embeds + self.wpe(queries if position_ids is None else position_ids)
         hidden = self._blocks(self.drop(x), mask, cache, queries)
         if cache is not None:
-            cache.length = end
+            cache.length, cache.mask = end, attention_mask
         return hidden
 
     def head(self) -> Tensor:
@@ -232,8 +243,7 @@ class GPT2(nn.Module):
         for _ in range(max_new_tokens):
             hidden = self.hidden_states(pieces[-1], attention_mask, cache=cache)
             pieces.append(F.linear(hidden[:, -1:], head)[..., : self.config.vocab_size].argmax(-1))
-            if attention_mask is not None:
-                attention_mask = F.pad(attention_mask, (0, 1), value=1)
+            attention_mask = None  # the cache remembers it
         return torch.cat(pieces, 1)
 
     def _blocks(self, x: Tensor, mask: Tensor | None, cache: Cache | None, slots: Tensor) -> Tensor:

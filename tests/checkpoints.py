@@ -44,6 +44,7 @@ def random_tensors(config, seed=0):
             tensors[name] = values * (shape[1] ** -0.5 if name.startswith("h.") else 0.25)
         else:
             tensors[name] = values * 0.1 + name.endswith(".weight")
+    tensors["ln_f.weight"][::2] *= -1  # or a tied head would always pick the token that it has just read
     return tensors
 
 

@@ -84,6 +84,16 @@ def test_a_cache_takes_any_number_of_tokens_and_never_reads_an_unused_slot(model
     assert_close(torch.cat(pieces, 1), model(ids).logits)
 
 
+@torch.no_grad()
+def test_a_cache_remembers_masks_given_whole_in_pieces_or_not_at_all(model, ids):
+    mask = torch.ones_like(ids)
+    mask[0, 5:7] = mask[1, 9] = mask[2, 17] = 0
+    cache, masks = model.new_cache(3), [None, mask[:, 4:8], mask[:, :12], None, mask[:, 16:]]
+    pieces = zip(ids.split([4, 4, 4, 4, 5], 1), masks, strict=True)
+    logits = torch.cat([model(piece, attention_mask=part, cache=cache).logits for piece, part in pieces], 1)
+    assert_close(logits, model(ids, attention_mask=mask).logits)
+
+
 def test_greedy_tokens_match_transformers(model, peer, ids, head_rows):
     mask = torch.ones_like(ids)
     mask[0, :6] = 0
