@@ -4,6 +4,7 @@ Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_tran
 """
 
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,8 @@ import transformers
 
 from gpt2rt import weights
 from gpt2rt.bench import Contender, decode, train
+
+transformers.logging.disable_progress_bar()
 
 
 def workloads(inputs):
@@ -49,7 +52,8 @@ def generate(generation, **options):
     def run():
         ids = generation.prompts.to(inputs.device)
         mask = torch.ones_like(ids)
-        ids = model.generate(ids, attention_mask=mask, max_new_tokens=generation.new, pad_token_id=0, **options)
+        with nullcontext() if options else decode.growing_cache_attention():
+            ids = model.generate(ids, attention_mask=mask, max_new_tokens=generation.new, pad_token_id=0, **options)
         return decode.Answer(ids[:, generation.prompt :].tolist(), precision)
 
     return Contender(run, f"transformers {transformers.__version__}, {precision}", generation.floor(precision))

@@ -1,12 +1,14 @@
 """Prefill and decode: whole calls, from the prompts' ids on the host to the new ids on the host."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpt2rt import reference
 from gpt2rt.bench import costs
@@ -39,6 +41,11 @@ def generations(inputs: Inputs) -> list["Generation"]:
     sizes = [(1, 512, 1), (1, 128, 128), (32, 128, 128)] if inputs.on_gpu else [(1, 512, 1), (1, 32, 64), (8, 32, 32)]
     half = max(inputs.config.n_positions // 2, 1)
     return [Generation(inputs, batch, min(prompt, half), min(new, half)) for batch, prompt, new in sizes]
+
+
+def growing_cache_attention() -> AbstractContextManager[Any]:
+    """PyTorch's attention kernels less cuDNN's, which makes a new plan for every length that the cache reaches."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,8 @@ class Generation:
         model, weights = self._baseline(), self.baseline_weights
 
         def run() -> Answer:
-            ids = model.generate(self.prompts.to(self.inputs.device), self.new)
+            with growing_cache_attention():
+                ids = model.generate(self.prompts.to(self.inputs.device), self.new)
             return Answer(ids[:, self.prompt :].tolist(), weights)
 
         return Contender(run, f"PyTorch, {weights}", self.floor(weights))

@@ -80,6 +80,15 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize(device)
 
 
+def usable(device: str) -> bool:
+    """False once a faulting kernel has ended this process's CUDA context."""
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
 def describe(device: str) -> dict[str, Any]:
     """Hardware and software, to store beside results."""
     cpu = platform.processor() or platform.machine()
@@ -129,6 +138,7 @@ class MemoryMeter:
         if self._device != "cpu":
             import torch
 
+            torch.cuda.empty_cache()  # or the pools of graphs that no longer exist would be counted
             torch.cuda.reset_peak_memory_stats(self._device)
             return
         with suppress(AttributeError, OSError, TypeError):

@@ -1,7 +1,7 @@
 """Check, then time.
 
-Every contender is set up and called twice, and both answers are checked. Those that pass are then timed in rounds,
-one sample each to a round and in rotating order, so that drift in the machine's speed falls on all of them alike.
+Every contender is set up and called until it is warm, and each answer is checked. Those that pass are then timed in
+rounds, one sample each to a round and in rotating order, so that drift in the machine's speed falls on all alike.
 """
 
 import gc
@@ -10,11 +10,12 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpt2rt.bench import hardware
 
+CPU_CHECKS, GPU_CHECKS = 2, 5  # calls; on a GPU, enough to get past warm-up and capture to a CUDA graph's replay
 MIN_SAMPLE = 0.25  # seconds; a quicker call is repeated to fill a sample
 MIN_ROUNDS, MAX_ROUNDS = 3, 11
 TIME_FOR_ROUNDS = 8.0  # seconds for each workload, which decides the number of rounds between those two
@@ -47,6 +48,12 @@ class Workload:
     memory: bool = False  # whether to measure peak memory
     prepare: Callable[[], object] = lambda: None  # loads what the contenders share, so that it is counted against none
 
+    def without(self, word: str) -> "Workload":
+        """Less the contenders with `word` in their name. The first stays: the others are checked against it."""
+        first = next(iter(self.contenders))
+        kept = {name: make for name, make in self.contenders.items() if name == first or word not in name}
+        return replace(self, contenders=kept, baseline=self.baseline if self.baseline in kept else first)
+
 
 @dataclass
 class Row:
@@ -65,6 +72,10 @@ class Row:
     rate: float | None = None  # units a second
     ratio: float | None = None  # speed over the baseline's
     share_of_limit: float | None = None
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.traceback = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+        self.samples.clear()
 
 
 @dataclass
@@ -88,16 +99,16 @@ class Entry:
 
 
 def enter(workload: Workload, name: str, expected: list[Any] | None) -> Entry:
-    """Set a contender up and check its first two answers against `expected`, which the first contender has none of."""
+    """Set a contender up and check its first answers against `expected`, which the first contender has none of."""
     workload.prepare()
     gc.collect()  # now, because freeing a CUDA graph while another is being captured is an error
     meter = hardware.MemoryMeter(workload.device) if workload.memory else None
     start = time.perf_counter()
     contender = workload.contenders[name]()
     row, answers = Row(name, contender.path), []
-    for call in range(2):
+    for call in range(CPU_CHECKS if workload.device == "cpu" else GPU_CHECKS):
         if meter:
-            meter.restart()  # the second call counts: the first may compile, and makes the optimiser's state
+            meter.restart()  # the last call counts: the first may compile, and makes the optimiser's state
         seconds, answer = _time(contender, workload.device, 1)
         row.first_call = row.first_call or time.perf_counter() - start
         row.peak_bytes = meter.peak() if meter else None
@@ -119,7 +130,8 @@ def measure(workload: Workload, rounds: int | None = None, report: Callable[[str
             entries.append(enter(workload, name, entries[0].answers if entries else None))
             rows[name] = entries[-1].row
         except Exception as error:  # a compiler that cannot start, say: it is reported, and the others still run
-            rows[name] = Row(name, error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+            rows[name] = Row(name)
+            rows[name].fail(error)
 
     if entries:
         report(f"{workload.name}: timing")
@@ -127,6 +139,8 @@ def measure(workload: Workload, rounds: int | None = None, report: Callable[[str
     baseline = workload.baseline or next(iter(rows))
     for entry in entries:
         row, floor, base = entry.row, entry.contender.floor, rows[baseline].samples
+        if row.error:
+            continue
         row.median = statistics.median(row.samples)
         row.spread = (max(row.samples) - min(row.samples)) / row.median
         row.rate = workload.amount / row.median
@@ -143,9 +157,14 @@ def _take_samples(entries: list[Entry], device: str, rounds: int | None) -> None
     for first in range(rounds):
         gc.collect()
         for turn in range(first, first + len(entries)):
-            index = turn % len(entries)
+            entry, count = entries[turn % len(entries)], calls[turn % len(entries)]
+            if entry.row.error:
+                continue
             time.sleep(SETTLE)
-            entries[index].row.samples.append(_time(entries[index].contender, device, calls[index])[0])
+            try:
+                entry.row.samples.append(_time(entry.contender, device, count)[0])
+            except Exception as error:  # out of memory beside the others, say
+                entry.row.fail(error)
 
 
 def _time(contender: Contender, device: str, calls: int) -> tuple[float, Any]:

@@ -14,6 +14,7 @@ from gpt2rt.config import PRESETS, GPT2Config
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
     model: str = "gpt2"  # a hub name or a folder; with random weights, a preset or a folder
+    sizes: GPT2Config | None = None  # with random weights, in place of the model's
     device: str = "cpu"  # "cpu" or "cuda:N"
     random_weights: bool = False  # then nothing is downloaded, and no vocabulary is needed
     text_file: Path | None = None
@@ -41,8 +42,8 @@ class Inputs:
     def config(self) -> GPT2Config:
         if not self.random_weights:
             return self._checkpoint.config
-        if self.model in PRESETS:
-            return PRESETS[self.model]
+        if self.sizes or self.model in PRESETS:
+            return self.sizes or PRESETS[self.model]
         if not Path(self.model).is_dir():
             raise ValueError(f"random weights need a folder with a config.json, or one of {', '.join(PRESETS)}")
         return GPT2Config.from_file(Path(self.model) / "config.json")
@@ -53,7 +54,9 @@ class Inputs:
             return dict(self._checkpoint.tensors)
         generator, tensors = np.random.default_rng(0), {}
         for name, shape in weights.shapes(self.config).items():
-            std = 0.02 / (2 * self.config.n_layer) ** 0.5 if ".c_proj." in name else 0.02
+            # At these scales attention is far from uniform, so that a fault in it changes the answers.
+            std = shape[1] ** -0.5 if ".c_" in name and len(shape) == 2 else 0.05
+            std /= (2 * self.config.n_layer) ** 0.5 if ".c_proj." in name else 1
             is_gain = len(shape) == 1 and name.endswith(".weight")
             tensors[name] = generator.standard_normal(shape, dtype=np.float32) * std + is_gain
         return tensors
@@ -70,10 +73,11 @@ class Inputs:
 
     @cached_property
     def _text_ids(self) -> np.ndarray | None:
-        from gpt2rt.tokenizer import Tokenizer
-
         if self.random_weights:
             return None
+
+        from gpt2rt.tokenizer import Tokenizer
+
         try:
             folder = hub.locate(self._checkpoint.folder, "tokenizer")
         except FileNotFoundError:

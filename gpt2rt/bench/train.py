@@ -19,7 +19,7 @@ from gpt2rt.model import GPT2
 from gpt2rt.train.optimizers import StepOptions
 from gpt2rt.train.step import make_step
 
-LEARNING_RATE = 1e-5  # low, so that the second step, which is checked too, does not magnify the first one's rounding
+LEARNING_RATE = 1e-5  # low, so that the later steps, which are checked too, do not magnify the first one's rounding
 
 # Relative, for (loss, gradient norm). The reference is the looser side: on a CPU `clip_grad_norm_` loses 0.3% in its
 # fp32 sum, and under autocast the logits are rounded to bf16. With dropout each contender draws its own masks.
@@ -79,7 +79,8 @@ class Training:
         return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
 
     def ours(self) -> Contender:
-        model, (ids, targets) = self._load(GPT2), self.data()
+        model, (ids, targets) = self.load(GPT2), self.data()
+        model.check_ids = False  # as in the training loop, whose loader checks them; the baselines do not check either
         step = make_step(model, self.options)
         batches = [{"input_ids": ids, "shift_labels": targets}]
         kernels = "Triton kernels" if uses_triton("auto", model.wte.weight) else "PyTorch twins"
@@ -87,7 +88,7 @@ class Training:
         return Contender(lambda: Answer(*step(batches, targets.numel(), LEARNING_RATE)), path, self.floor)
 
     def baseline(self, *, compiled: bool) -> Contender:
-        model, (ids, targets) = self._load(reference.GPT2), self.data()
+        model, (ids, targets) = self.load(reference.GPT2), self.data()
 
         def loss() -> Tensor:  # the logits stay inside, or a compiled backward pass would make them a gradient of zeros
             return model(ids, shift_labels=targets).loss
@@ -124,9 +125,9 @@ class Training:
         for name, value, wanted, tolerance in zip(("loss", "gradient norm"), answer, expected, tolerances, strict=True):
             if not abs(value - wanted) <= tolerance * wanted:
                 raise Mismatch(f"the {name} is {value:.6g}, and the reference's is {wanted:.6g}")
-        return f"second step's loss {answer.loss:.4f}, gradient norm {answer.norm:.3f}"
+        return f"loss {answer.loss:.4f}, gradient norm {answer.norm:.3f}"
 
-    def _load(self, kind: Callable[[GPT2Config], Model]) -> Model:
+    def load(self, kind: Callable[[GPT2Config], Model]) -> Model:
         with torch.device("meta"):
             model = kind(self.config)
         state = {

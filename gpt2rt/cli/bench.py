@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpt2rt.cli.common import Device, Json, Model, Threads, note, one_line, print_json, print_table
+from gpt2rt.cli.doctor import print_machine
 from gpt2rt.files import atomic_path
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def bench(
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Use no checkpoint or network.")] = False,
     text: Annotated[Path | None, typer.Option(help="A text file. By default, Python's language reference.")] = None,
     only: Annotated[str, typer.Option(help="Run only the workloads with this in their name.")] = "",
+    skip: Annotated[str, typer.Option(help="Leave out the contenders with this in their name, such as compiled.")] = "",
     rounds: Annotated[int | None, typer.Option(min=1, help="Samples of each contender. By default, 3 to 11.")] = None,
     threads: Threads = None,
     out: Annotated[Path | None, typer.Option(help="Also write the JSON report here, after each workload.")] = None,
@@ -40,6 +42,8 @@ def bench(
     pending = [workload for suite in chosen for workload in suite if only in workload.name]
     if not pending:
         raise ValueError(f"no workload has {only!r} in its name")
+    if skip:
+        pending = [workload.without(skip) for workload in pending]
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
 
@@ -69,6 +73,9 @@ def bench(
         if out:
             with atomic_path(out) as scratch:
                 scratch.write_text(json.dumps(report, indent=1) + "\n")
+        if pending and not hardware.usable(device):
+            failures += [f"{workload.name}, as a kernel's fault ended the CUDA context" for workload in pending]
+            break
     if as_json:
         print_json(report)
     if failures:
@@ -76,10 +83,9 @@ def bench(
 
 
 def _print_heading(report: dict[str, Any]) -> None:
-    machine, limits = report["machine"], report["limits"]
-    print(f"Machine  {machine['gpu'] + '; ' if machine['gpu'] else ''}{machine['cpu']}, {machine['cores']} cores")
+    limits = report["limits"]
+    print_machine(report["machine"])
     print(f"Limits   {limits['bandwidth'] / 1e9:,.0f} GB/s and {limits['flops'] / 1e9:,.0f} GFLOP/s, as measured")
-    print("Software", ", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
     print(f"Model    {one_line(report['model'])}{', random weights' if report['random_weights'] else ''}", flush=True)
 
 
@@ -96,6 +102,7 @@ def _print_result(result: "Result") -> None:
         "ratio": column("ratio", "{:.2f}x"),
         "of limit": column("share_of_limit", "{:.0%}"),
         "peak GiB": column("peak_bytes", "{:.2f}", 2**30),
+        "first s": column("first_call", "{:,.1f}") if result.device != "cpu" else [""] * len(result.rows),
         "path": [row.path for row in result.rows],
         "check": [f"FAILED: {one_line(row.error)[:100]}" if row.error else row.check for row in result.rows],
     }

@@ -1,0 +1,32 @@
+from typing import Any
+
+from gpt2rt.cli.common import Device, Json, print_json, print_table, progress
+
+
+def doctor(device: Device = "auto", as_json: Json = False) -> None:
+    """Show which paths run on this machine and why, and check each. Needs no network."""
+    from gpt2rt.bench import diagnosis, hardware
+
+    device = hardware.select(device)
+    machine, triton = hardware.describe(device), diagnosis.triton_status(device)
+    findings = []
+    with progress("Checking") as advance:
+        for finding in diagnosis.findings(device):
+            findings.append(finding)
+            advance(1)
+
+    if as_json:
+        print_json({"machine": machine, "device": device, "triton": triton, "checks": [f._asdict() for f in findings]})
+    else:
+        print_machine(machine)
+        print(f"Device   {device}\nTriton   {triton}\n")
+        print_table(
+            ["", "", "path", "check"], [(f.part, "ok" if f.ok else "FAILED", f.path, f.check) for f in findings]
+        )
+    if failed := [finding.part for finding in findings if not finding.ok]:
+        raise ValueError(f"these failed their checks: {'; '.join(failed)}")
+
+
+def print_machine(machine: dict[str, Any]) -> None:
+    print(f"Machine  {machine['gpu'] + '; ' if machine['gpu'] else ''}{machine['cpu']}, {machine['cores']} cores")
+    print("Software", ", ".join(f"{name} {version}" for name, version in machine["versions"].items()))

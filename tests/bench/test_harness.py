@@ -1,0 +1,87 @@
+"""The harness runs on a made-up clock, so no test depends on how long anything takes."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from gpt2rt.bench import Contender, Mismatch, Workload, hardware, harness, measure
+
+
+class Race:
+    def __init__(self):
+        self.now, self.calls = 0.0, []
+
+    def contender(self, name, seconds, answers=(42, 42), **fields):
+        answers = list(answers)
+
+        def run():
+            self.now += seconds
+            self.calls.append(name)
+            return answers.pop(0) if answers else 42
+
+        return lambda: Contender(run, f"path of {name}", **fields)
+
+
+@pytest.fixture
+def race(monkeypatch):
+    race = Race()
+    monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=lambda: race.now, sleep=lambda seconds: None))
+    monkeypatch.setattr(harness, "gc", SimpleNamespace(collect=lambda: None))
+    monkeypatch.setattr(hardware, "limits", lambda device: hardware.Limits(bandwidth=100, flops=1000))
+    return race
+
+
+def workload(**contenders):
+    def check(answer, expected):
+        if answer != expected:
+            raise Mismatch(f"{answer} is not {expected}")
+        return "equal"
+
+    return Workload(name="sums", amount=8, unit="sums", contenders=contenders, check=check)
+
+
+def test_all_are_checked_and_then_timed_in_rotating_order(race):
+    ours = race.contender("b", 1, floor=lambda limits: limits.seconds(nbytes=50, flops=100))
+    slow, fast = measure(workload(a=race.contender("a", 4), b=ours), rounds=3).rows
+    assert "".join(race.calls) == "aabb" + "ab" + "ba" + "ab"
+    assert (slow.median, slow.rate, slow.ratio, slow.share_of_limit) == (4, 2, 1, None)
+    assert (fast.median, fast.rate, fast.ratio, fast.share_of_limit, fast.spread) == (1, 8, 4, 0.5, 0)
+    assert (fast.path, fast.check, fast.samples) == ("path of b", "equal", [1, 1, 1])
+
+
+def test_the_baseline_need_not_come_first(race):
+    result = measure(replace(workload(a=race.contender("a", 4), b=race.contender("b", 1)), baseline="b"))
+    assert [row.ratio for row in result.rows] == [0.25, 1]
+
+
+def test_a_quick_call_is_repeated_unless_it_needs_a_reset(race):
+    cold = race.contender("b", 1 / 16, reset=lambda: race.calls.append("-"))
+    rows = measure(workload(a=race.contender("a", 1 / 16), b=cold), rounds=1).rows
+    assert "".join(race.calls) == "aa-b-b" + "aaaa-b"
+    assert [row.median for row in rows] == [1 / 16, 1 / 16]
+
+
+@pytest.mark.parametrize("answers", [(41, 42), (42, 41)])
+def test_a_wrong_answer_is_never_timed(race, answers):
+    right, wrong = measure(workload(a=race.contender("a", 1), b=race.contender("b", 1, answers))).rows
+    assert right.samples
+    assert (wrong.error, wrong.samples, wrong.ratio) == ("Mismatch: 41 is not 42", [], None)
+
+
+def test_nothing_is_timed_without_the_first_contenders_answer(race):
+    rows = measure(workload(a=lambda: 1 / 0, b=race.contender("b", 1))).rows
+    assert [row.error.split(":")[0] for row in rows] == ["ZeroDivisionError", "Mismatch"]
+    assert race.calls == []
+
+
+def test_peak_memory_counts_what_a_contender_keeps_and_what_it_uses():
+    meter = hardware.MemoryMeter("cpu")
+    if meter.peak() is None:
+        pytest.skip("this system does not tell a process's peak memory")
+    kept = np.ones(2**26, np.uint8)
+    np.ones(2**28, np.uint8)  # before the restart, so not counted
+    meter.restart()
+    np.ones(2**26, np.uint8)
+    assert meter.peak() == pytest.approx(2 * kept.nbytes, rel=0.1)
