@@ -21,6 +21,7 @@ COMMANDS = (
     "prepare",
     "train",
     "plot",
+    "export",
     "train-tokenizer",
 )
 

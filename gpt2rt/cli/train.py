@@ -1,3 +1,4 @@
+import os
 from typing import Annotated, Any
 
 import typer
@@ -19,35 +20,24 @@ def train(
     """Train a GPT-2 on token shards, from scratch or from a model. The same command resumes a run."""
     options = TrainOptions.gather(config, **flags)
     if dry_run:
-        return _dry_run(options, devices or 1, as_json)
+        return _dry_run(options, devices or int(os.environ.get("WORLD_SIZE", "1")), as_json)
     if devices is not None:
         raise ValueError("--devices is for --dry-run. To train on several, start with `torchrun --nproc-per-node N`")
     if options.data is None or options.out is None:
         raise ValueError("training needs --data and --out")
 
-    from contextlib import nullcontext
-
-    from gpt2rt.cli.watch import watching
-    from gpt2rt.train import estimate, parallel, run
-    from gpt2rt.train.loop import Interrupted, compute_dtype
+    from gpt2rt.cli.watch import Display
+    from gpt2rt.train import parallel, run
+    from gpt2rt.train.loop import Interrupted
     from gpt2rt.train.plan import make_plan
     from gpt2rt.train.pretrain import pretrain
-    from gpt2rt.train.readings import peak_flops
 
     with parallel.join(options.device) as world:
         plan = make_plan(options, world.device, world.size)
-        facts, leads = plan.describe(), world.rank == 0
-        if leads:
-            note(
-                f"{facts['parameters']:,} parameters on {world.size} x {facts['device']} in {facts['precision']}: "
-                f"{facts['steps']:,} steps of {plan.batch_size} x {plan.seq_len} tokens "
-                f"({facts['epochs']:.3g} epochs), peak rate {facts['lr']:.3g}"
-            )
-        peak = world.size * peak_flops(world.device, compute_dtype(options, world.device))
-        shown = watching(facts["steps"], peak / estimate.flops_per_token(plan.config, plan.seq_len))
+        leads = world.rank == 0
         try:
-            with shown if leads else nullcontext(lambda record: None) as watch:
-                last = pretrain(plan, world, watch)
+            with Display(plan) as display:
+                last = pretrain(plan, world, display)
         except Interrupted as stop:
             if leads:
                 note(f"gpt2rt: {stop}")

@@ -57,6 +57,8 @@ def holds_records(path: Path, options: PrepareOptions) -> bool:
     suffix = Path(re.sub(r"\.(gz|xz)$", "", path.name.lower())).suffix
     if suffix in _ARCHIVES:
         raise ValueError(f"{path}: unpack it first. Of compressed files, only gzip and xz are read as they are")
+    if suffix in (".csv", ".tsv") and options.format == "auto":
+        raise ValueError(f"{path} is a table. Convert it to JSONL or Parquet, or read it whole with --format text")
     return suffix in _JSON or is_parquet(path) if options.format == "auto" else options.format == "records"
 
 

@@ -4,11 +4,13 @@ This thread reads and writes in order, while a pool tokenizes a few batches ahea
 the corpus's size, and the result does not depend on the number of threads.
 """
 
+import errno
 import hashlib
 import json
 import multiprocessing
 import os
 import shutil
+import signal
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -29,6 +31,7 @@ from gpt2rt.tokenizer import Tokenizer
 
 _MOST_HELD_OUT = 10_000_000
 _BATCH_PIECES = 4096
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Encoded(NamedTuple):
@@ -54,7 +57,8 @@ def prepare(
     job = _fingerprint(files, val_files, options, tokenizer)
 
     with exclusive(out, "another `gpt2rt prepare`"):
-        if not options.overwrite and (done := _already_there(out, job)):
+        in_place = Path(options.tokenizer).expanduser().resolve() == (out / TOKENIZER).resolve()
+        if not options.overwrite and (done := _already_there(out, job, in_place)):
             return done
         scratch = out / SCRATCH / "new"
         ours = scratch if scratch.parent.exists() else scratch.parent  # an earlier job's warning to readers stays
@@ -62,9 +66,12 @@ def prepare(
         scratch.mkdir(parents=True)
         try:
             shards, statistics = _write(files, val_files, scratch, options, tokenizer, advance)
-            tokenizer.save_pretrained(scratch / TOKENIZER)
-        except BaseException:
+            if not in_place:
+                tokenizer.save_pretrained(scratch / TOKENIZER)
+        except BaseException as error:
             shutil.rmtree(ours, ignore_errors=True)
+            if isinstance(error, OSError) and error.errno in _DISK_FULL:
+                raise OSError(error.errno, error.strerror, str(out)) from None
             raise
         _move_in(scratch, out, {"version": VERSION, "job": job, "shards": shards, "statistics": statistics})
     return statistics
@@ -85,12 +92,13 @@ def _fingerprint(files: list[Path], val_files: list[Path], options: PrepareOptio
     return hashlib.sha256(json.dumps(job).encode()).hexdigest()[:32]
 
 
-def _already_there(out: Path, job: str) -> dict[str, Any] | None:
+def _already_there(out: Path, job: str, tokenizer_in_place: bool) -> dict[str, Any] | None:
     if (out / MANIFEST).exists() and (manifest := read_manifest(out)).get("job") == job:
         open_dataset(out)  # raises if a shard has since been damaged
         return manifest["statistics"]
     interrupted = (out / SCRATCH).exists() and not (out / MANIFEST).exists()
-    if not interrupted and (shard_files(out) or (out / MANIFEST).exists() or (out / TOKENIZER).exists()):
+    other_tokenizer = (out / TOKENIZER).exists() and not tokenizer_in_place
+    if not interrupted and (shard_files(out) or (out / MANIFEST).exists() or other_tokenizer):
         raise FileExistsError(f"{out} holds data from other files or options. Choose another --out, or --overwrite")
     return None
 
@@ -100,7 +108,8 @@ def _move_in(scratch: Path, out: Path, manifest: dict[str, Any]) -> None:
     (out / MANIFEST).unlink(missing_ok=True)
     for old in (*out.glob("train_[0-9]*.bin"), *out.glob("val_[0-9]*.bin")):
         old.unlink()
-    shutil.rmtree(out / TOKENIZER, ignore_errors=True)
+    if (scratch / TOKENIZER).exists():
+        shutil.rmtree(out / TOKENIZER, ignore_errors=True)
     for new in list(scratch.iterdir()):
         new.rename(out / new.name)
     with atomic_path(out / MANIFEST) as file:
@@ -149,7 +158,8 @@ class _Encoder:
         if options.repair:
             _repair([])  # fails here, and clearly, if ftfy is missing
         if options.repair and self.workers > 1:  # ftfy is pure Python, so threads would take turns
-            self.repairers = ProcessPoolExecutor(self.workers, multiprocessing.get_context("spawn"))
+            deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is this process's to answer
+            self.repairers = ProcessPoolExecutor(self.workers, multiprocessing.get_context("spawn"), deaf)
             stack.callback(self.repairers.shutdown, cancel_futures=True)
         self.repair = options.repair
         self.threads = ThreadPoolExecutor(self.workers, "encoder")

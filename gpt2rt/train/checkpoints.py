@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gpt2rt.files import read_json
 from gpt2rt.train.parallel import World, is_sharded, local, local_rows
-from gpt2rt.train.run import publish
+from gpt2rt.train.run import CHECKPOINTS, publish
 
 VERSION = 1
 _INDEX = "checkpoint.json"
@@ -30,7 +30,23 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def save(folder: Path, step: int, state: Mapping[str, Tensor], world: World, keep: int) -> None:
+def home(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
+def locate(path: Path) -> Path:
+    """The checkpoint at `path`, or the latest one of the run there."""
+    if (path / _INDEX).is_file():
+        return path
+    for folder in (path / CHECKPOINTS, path):
+        if steps := saved_steps(folder):
+            return home(folder, steps[-1])
+    raise FileNotFoundError(f"{path} holds no checkpoint" if path.exists() else f"there is no folder {path}")
+
+
+def save(
+    folder: Path, step: int, state: Mapping[str, Tensor], files: Mapping[str, bytes], world: World, keep: int
+) -> None:
     """Collective. Older checkpoints are removed only once this one is on the disk."""
     scratch = folder / ".partial"
     writers = world.size if any(map(is_sharded, state.values())) else 1
@@ -44,14 +60,16 @@ def save(folder: Path, step: int, state: Mapping[str, Tensor], world: World, kee
                 shutil.rmtree(scratch, ignore_errors=True)
                 scratch.mkdir(parents=True)
                 (scratch / _INDEX).write_text(json.dumps({"version": VERSION, "step": step, "files": writers}) + "\n")
+                for name, content in files.items():
+                    (scratch / name).write_bytes(content)
         with world.together():
             if mine:
                 _write(_part(scratch, world.rank), mine)
         with world.together():
             if world.rank == 0:
-                publish(scratch, _home(folder, step))
+                publish(scratch, home(folder, step))
                 for old in saved_steps(folder)[:-keep]:
-                    shutil.rmtree(_home(folder, old).rename(scratch))
+                    shutil.rmtree(home(folder, old).rename(scratch))
     except OSError as error:
         raise OSError(f"could not save step {step} in {folder}: {error.strerror or error}") from None
     finally:
@@ -67,20 +85,20 @@ def _write(path: Path, tensors: Mapping[str, Tensor]) -> None:
     shutil.copymode(path.with_name(_INDEX), path)  # safetensors makes its file private, whatever the umask
 
 
-def load(folder: Path, step: int, state: Mapping[str, Tensor]) -> None:
-    """Fill the tensors of `state` in place. Each rank reads only its own rows."""
-    home = _home(folder, step)
-    index = read_json(home / _INDEX)
+def load(checkpoint: Path, state: Mapping[str, Tensor]) -> int:
+    """Fill the tensors of `state` in place, and return the step. Each rank reads only its own rows."""
+    index = read_json(checkpoint / _INDEX)
     if (version := index.get("version")) != VERSION:
-        raise ValueError(f"{home} has format version {version}, and this gpt2rt reads version {VERSION}. Upgrade it")
+        raise ValueError(f"{checkpoint} has format version {version}, and this gpt2rt reads {VERSION}. Upgrade it")
     try:
         with ExitStack() as stack:
-            files = [stack.enter_context(safe_open(_part(home, rank), "pt")) for rank in range(index["files"])]
+            files = [stack.enter_context(safe_open(_part(checkpoint, rank), "pt")) for rank in range(index["files"])]
             names = [set(file.keys()) for file in files]
             for name, tensor in state.items():
                 _fill(name, tensor, [file for file, held in zip(files, names, strict=True) if name in held])
+        return index["step"]
     except (SafetensorError, FileNotFoundError, KeyError, ValueError) as error:
-        raise ValueError(f"{home} is damaged ({error}). Remove it to resume from before it") from None
+        raise ValueError(f"{checkpoint} is damaged ({error}). Remove it to resume from before it") from None
 
 
 def _fill(name: str, tensor: Tensor, files: list[Any]) -> None:
@@ -101,9 +119,5 @@ def _fill(name: str, tensor: Tensor, files: list[Any]) -> None:
         first += rows
 
 
-def _home(folder: Path, step: int) -> Path:
-    return folder / f"step-{step:08}"
-
-
-def _part(home: Path, rank: int) -> Path:
-    return home / f"rank-{rank:05}.safetensors"
+def _part(checkpoint: Path, rank: int) -> Path:
+    return checkpoint / f"rank-{rank:05}.safetensors"

@@ -9,9 +9,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,17 @@ class Task:
     parallel: Parallel
     batch: Callable[[int], Batch]  # this rank's share of a step, counted from 1; called on another thread
     evaluate: Callable[[int], Record] | None = None  # called on every rank, in eval mode; joins that step's record
+    files: Mapping[str, bytes] = field(default_factory=dict)  # by name, to be put in each checkpoint
+
+
+class Watcher:
+    """Hears of a run as it goes, on rank 0. This one does nothing with it."""
+
+    def begin(self, saved_step: int) -> None:
+        """All is set up, and the run goes on after this step: 0, unless it is resumed."""
+
+    def step(self, record: Record) -> None:
+        """A step has been logged."""
 
 
 class Interrupted(Exception):
@@ -70,23 +81,21 @@ def derived_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
 
 
-def fit(task: Task, options: LoopOptions, folder: Path, watch: Callable[[Record], None] = lambda _: None) -> Record:
+def fit(task: Task, options: LoopOptions, folder: Path, watcher: Watcher | None = None) -> Record:
     """Train from the folder's latest checkpoint, or from the start, to `options.steps`. Return the last record.
 
-    The caller holds the folder (see `run.claim`) and has set `options.steps` and `options.lr`. Rank 0 logs, and passes
-    each record to `watch`. An evaluation before the first step is logged with it, under names that start `initial_`.
+    The caller holds the folder (see `run.claim`) and has set `options.steps` and `options.lr`. Rank 0 logs. An
+    evaluation before the first step is logged with that step, under names that start `initial_`.
     """
     device = task.parallel.world.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []), ExitStack() as stack:
-        return _Loop(task, options, folder, watch, stack).run()
+        return _Loop(task, options, folder, watcher or Watcher(), stack).run()
 
 
 class _Loop:
-    def __init__(
-        self, task: Task, options: LoopOptions, folder: Path, watch: Callable[[Record], None], stack: ExitStack
-    ) -> None:
+    def __init__(self, task: Task, options: LoopOptions, folder: Path, watcher: Watcher, stack: ExitStack) -> None:
         assert options.steps is not None
-        self.task, self.options, self.watch, self.stack = task, options, watch, stack
+        self.task, self.options, self.watcher, self.stack = task, options, watcher, stack
         self.steps = options.steps
         self.eval_every = max(self.steps // 10, 20) if options.eval_every is None else options.eval_every
         self.world = task.parallel.world
@@ -107,12 +116,14 @@ class _Loop:
         self.log: Log | None = None
         with self.world.together():
             if self.saved:
-                checkpoints.load(self.checkpoints, self.saved, self._state())
+                checkpoints.load(checkpoints.home(self.checkpoints, self.saved), self._state())
                 self.step.load_state_dict(self.step.state_dict())
             if self.world.rank == 0:
                 self.log = stack.enter_context(closing(Log(folder, self.saved, options.tensorboard)))
 
     def run(self) -> Record:
+        if self.log:
+            self.watcher.begin(self.saved)
         steps = range(self.saved + 1, self.steps + 1)
         batches = self.stack.enter_context(closing(read_ahead(self.task.batch, steps)))
         notes = {f"initial_{name}": value for name, value in self._evaluate(0).items()} if not self.saved else {}
@@ -178,14 +189,15 @@ class _Loop:
             record["tokens_per_second"] = round(record["tokens"] / record["seconds"], 1)
             record["seconds"] = round(record["seconds"], 6)
             self.log.write(record)
-            self.watch(record)
+            self.watcher.step(record)
 
     def _save(self, step: int) -> None:
         try:
             with self.world.together():
                 if self.log:
                     self.log.sync()  # a checkpoint must never be ahead of the log
-            checkpoints.save(self.checkpoints, step, self._state(), self.world, self.options.keep_checkpoints)
+            keep = self.options.keep_checkpoints
+            checkpoints.save(self.checkpoints, step, self._state(), self.task.files, self.world, keep)
         except OSError as error:
             raise OSError(f"{error}. {self._what_is_kept()}") from None
         self.saved = step

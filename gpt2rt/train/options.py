@@ -54,7 +54,7 @@ class _Subject(Options):
     preset: str | None = option(None, decisive=False, help=f"Start from scratch: {', '.join(PRESETS)}.")
     n_layer: int | None = option(None, low=1, decisive=False, help="Start from scratch, with this many blocks.")
     n_head: int | None = option(None, low=1, decisive=False, help="Start from scratch, with this many heads.")
-    n_embd: int | None = option(None, low=1, decisive=False, help="Start from scratch, with this width.")
+    n_embd: int | None = option(None, low=1, high=2**15, decisive=False, help="Start from scratch, with this width.")
     tokenizer: str | None = option(None, decisive=False, help="The tokenizer behind shards that do not name theirs.")
     epochs: float | None = option(None, low=1e-9, decisive=False, help="Passes over the data. By default 1.")
     seq_len: int | None = option(None, low=1, help="Tokens a sequence. By default the context, or 256 on a CPU.")

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from gpt2rt.train import estimate
 from gpt2rt.train.loop import compute_dtype
 from gpt2rt.train.options import TrainOptions
 
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _PADDING = 256  # rows that an embedding may have beyond its tokenizer's last id
 
 
@@ -45,6 +48,17 @@ class Plan:
             "the first weights": start.hexdigest()[:16] if self.start else "random",
             **asdict(self.config),
         }
+
+    def check_fits(self) -> None:
+        """Refuse a run that cannot fit. Only half of the activations count, since their size is an estimate."""
+        memory = _memory(self.options, self.config, self.micro_batch_size * self.seq_len, self.device, self.ranks)
+        state, capacity = sum(memory.values()) - memory["activations"], _capacity(self.device)
+        if state + memory["activations"] // 2 > capacity:
+            advice = "a smaller model, or --fsdp on more devices"
+            raise ValueError(
+                f"this run needs about {sum(memory.values()) / 2**30:,.1f} GiB, and {self.device} has "
+                f"{capacity / 2**30:,.1f}. Try {advice if state > capacity else 'a smaller --micro-batch-size'}"
+            )
 
     def describe(self) -> dict[str, Any]:
         tokens, steps = self.batch_size * self.seq_len, self.options.steps
@@ -125,7 +139,7 @@ def _data_tokenizer(options: TrainOptions, dataset: Dataset | None) -> Tokenizer
 def _fresh_config(options: TrainOptions, tokenizer: Tokenizer | None) -> GPT2Config:
     config = PRESETS[options.preset or "gpt2"]
     width = options.n_embd or config.n_embd
-    heads = options.n_head or max(width // config.head_size, 1)
+    heads = options.n_head or next(n for n in range(max(width // config.head_size, 1), 0, -1) if width % n == 0)
     context = max(config.n_positions, options.seq_len or 0)
     config = replace(config, n_layer=options.n_layer or config.n_layer, n_embd=width, n_head=heads, n_positions=context)
     if tokenizer is None:
@@ -168,7 +182,7 @@ def _batch_sizes(
     """Sequences a step, and sequences a pass."""
     usual = 4
     if device.type == "cuda":
-        room = 0.8 * torch.cuda.get_device_properties(device).total_memory
+        room = 0.8 * _capacity(device)
         needs = {n: sum(_memory(options, config, n * seq_len, device, ranks).values()) for n in (2, 4, 8, 16, 32)}
         usual = max((n for n, size in needs.items() if size <= room), default=1)
     usual = options.micro_batch_size or usual
@@ -185,6 +199,15 @@ def _batch_sizes(
     if batch_size % ranks:
         raise ValueError(f"--batch-size counts sequences over all {ranks} devices, so it must be a multiple of {ranks}")
     return batch_size, min(options.micro_batch_size or batch_size, batch_size // ranks)
+
+
+def _capacity(device: torch.device) -> int:
+    """Bytes of memory. For a CPU, the host's or its container's, whichever is less."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
+    return min(host, int(limit)) if limit.isdecimal() else host
 
 
 def _memory(options: TrainOptions, config: GPT2Config, tokens: int, device: torch.device, ranks: int) -> dict[str, int]:

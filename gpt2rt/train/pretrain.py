@@ -1,30 +1,29 @@
 """Language modelling on token shards, from scratch or from a model: all of `gpt2rt train`."""
 
 import math
-import shutil
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpt2rt import weights
+from gpt2rt.engine import live
 from gpt2rt.model import GPT2
 from gpt2rt.train import run
 from gpt2rt.train.batches import Windows
-from gpt2rt.train.loop import Task, compute_dtype, derived_seed, fit
-from gpt2rt.train.parallel import Parallel, World, local, local_rows, whole
+from gpt2rt.train.export import export, model_files
+from gpt2rt.train.loop import Task, Watcher, compute_dtype, derived_seed, fit
+from gpt2rt.train.parallel import Parallel, World, local, local_rows
 from gpt2rt.train.plan import Plan
 from gpt2rt.train.run import Record
 from gpt2rt.train.step import autocast
 
 
-def pretrain(plan: Plan, world: World, watch: Callable[[Record], None] = lambda _: None) -> Record:
+def pretrain(plan: Plan, world: World, watcher: Watcher | None = None) -> Record:
     """Start or resume the planned run, and save its model. Returns the last step's record, on rank 0."""
     options, folder = plan.options, plan.options.out
     if plan.dataset is None or folder is None:
@@ -39,23 +38,30 @@ def pretrain(plan: Plan, world: World, watch: Callable[[Record], None] = lambda 
         ranks=world.size,
     )
     held_out = replace(windows, tokens=plan.dataset.val, seq_len=max(1, min(plan.seq_len, len(plan.dataset.val) - 1)))
-    if not len(held_out) and options.eval_every != 0 and world.rank == 0:
-        warnings.warn(f"{options.data} has no held-out tokens, so there is no validation", stacklevel=2)
     sample = _sampler(plan)
+    plan.check_fits()
 
     with ExitStack() as stack:
         with world.together():
             if world.rank == 0:
                 stack.enter_context(run.claim(folder, plan.identity()))
+        if world.largest(int((folder / run.MODEL / "config.json").exists())):  # it appears whole, and last of all
+            return run.last_record(folder)
         model, parallel = build_model(plan, world)
+        if not len(held_out) and options.eval_every != 0 and world.rank == 0:
+            warnings.warn(f"{options.data} has no held-out tokens, so there is no validation", stacklevel=2)
 
         def evaluate(step: int) -> Record:
             results = _validate(plan, held_out, parallel) if len(held_out) else {}
             return results | ({"sample": sample(model)} if sample and step and world.rank == 0 else {})
 
         batch = partial(windows.training_batch, batch_size=plan.batch_size, seed=options.seed)
-        last = fit(Task(model=model, parallel=parallel, batch=batch, evaluate=evaluate), options, folder, watch)
-        _export(plan, model, world, folder)
+        files = model_files(plan.config, plan.tokenizer)
+        task = Task(model=model, parallel=parallel, batch=batch, evaluate=evaluate, files=files)
+        last = fit(task, options, folder, watcher)
+        with world.together():
+            if world.rank == 0:
+                export(folder, folder / run.MODEL)
     return last
 
 
@@ -116,29 +122,8 @@ def _sampler(plan: Plan) -> Callable[[GPT2], str] | None:
     def sample(model: GPT2) -> str:
         ids = torch.tensor([prompt], device=plan.device)
         ids = model.generate(ids, max_new_tokens=count, temperature=0.8, top_k=40, seed=options.seed)
+        live.forget(model)  # the engine's copy of the weights, and its cache, would take the next step's memory
         known = [i for i in ids[0, len(prompt) :].tolist() if i < tokenizer.n_vocab]  # an embedding may be padded
         return options.sample_prompt + tokenizer.decode(known)
 
     return sample
-
-
-def _export(plan: Plan, model: GPT2, world: World, folder: Path) -> None:
-    """model/ appears whole or not at all, so one that is there already is this run's finished work."""
-    if world.largest(int((folder / run.MODEL / "config.json").exists())):
-        return
-    tensors = {}
-    for name, parameter in model.named_parameters():
-        tensor = whole(parameter)
-        if world.rank == 0:
-            tensors[name] = tensor.cpu()
-    scratch = folder / ".partial"
-    with world.together():
-        if world.rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
-            try:
-                weights.write(scratch, plan.config, tensors)
-                if plan.tokenizer:
-                    plan.tokenizer.save_pretrained(scratch)
-                run.publish(scratch, folder / run.MODEL)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)

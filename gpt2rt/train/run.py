@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,6 +82,11 @@ def read_log(path: Path) -> Iterator[Record]:
             if not isinstance(record, dict) or not isinstance(record.get("step"), int):
                 raise ValueError(f"{path}, line {number}: not a JSON object with a step")
             yield record
+
+
+def last_record(folder: Path) -> Record:
+    records = deque(read_log(folder / METRICS) if (folder / METRICS).exists() else (), maxlen=1)
+    return records[0] if records else {}
 
 
 class Log:
