@@ -1,0 +1,420 @@
+"""Causal attention, softmax(scale * q k') v, without the matrix of scores.
+
+The forward pass reads q, k and v where they lie in the packed qkv tensor, and keeps a running maximum and sum for each
+query, so it writes only the output and one log-sum-exp a query. The backward pass rebuilds the probabilities from that
+in two kernels, one that owns a tile of dq and one that owns a tile of dk and dv. Each element has one writer, so there
+are no atomics, results repeat bit for bit, and the gradient lands already packed.
+
+With fewer queries than keys, the last query lines up with the last key. A query that sees no key gives zeros.
+Exponents are in base 2 throughout.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels import launch
+from gpt2rt_kernels.dropout import draw_seed, kept, load_key
+from gpt2rt_kernels.launch import cdiv, launcher
+from gpt2rt_kernels.tiles import load_tile, store_tile, tiled
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_PADDING = 128  # per-query statistics are padded to whole tiles, so that they load unmasked
+STATISTICS_ROWS = tl.constexpr(_PADDING)
+
+_any_length = triton.jit(do_not_specialize=["n_queries", "n_keys"])
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _tilings(q: Tensor) -> tuple[Tiling, Tiling, Tiling]:
+    """For the forward, dq and dk-dv kernels. The last may not span more queries than the two that feed it."""
+    row_bytes = max(launch.power_of_two(q.shape[-1]), 16) * q.element_size()
+    if q.dtype == torch.float32 or row_bytes > 256:
+        small = Tiling(32, 32, 4, 2) if row_bytes <= 256 else Tiling(16, 16, 4, 1)
+        return small, small, small
+    if row_bytes <= 128:
+        return Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2)
+    return Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)
+
+
+@triton.jit
+def _place(length: tl.tensor, BLOCK: tl.constexpr, HEADS: tl.constexpr, REVERSED: tl.constexpr) -> tl.tuple:
+    """This program's batch row, head and first token. A head's tiles run together, to share its keys in L2."""
+    tiles = tl.cdiv(length, BLOCK)
+    matrix, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    if REVERSED:
+        tile = tiles - 1 - tile
+    return matrix // HEADS, matrix % HEADS, tile * BLOCK
+
+
+@triton.jit
+def _statistics_at(matrix: tl.tensor, n_queries: tl.tensor) -> tl.tensor:
+    return matrix.to(tl.int64) * tl.cdiv(n_queries, STATISTICS_ROWS) * STATISTICS_ROWS
+
+
+@triton.jit
+def _visible(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    batch: tl.tensor,
+    key_mask: tl.tensor,
+    starts: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+) -> tl.tensor:
+    visible = keys <= queries + (n_keys - n_queries)
+    if key_mask is not None:
+        visible &= tl.load(key_mask + batch.to(tl.int64) * n_keys + keys, keys < n_keys, 0) != 0
+    if starts is not None:
+        visible &= keys >= tl.load(starts + batch.to(tl.int64) * n_queries + queries, queries < n_queries, 0)
+    return visible
+
+
+@triton.jit
+def _key_bounds(
+    first_query: tl.tensor,
+    batch: tl.tensor,
+    key_mask: tl.tensor,
+    starts: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """A tile of queries sees keys [begin, end), and needs a mask only from `middle` on."""
+    diagonal = first_query + n_keys - n_queries
+    begin, middle, end = 0, (diagonal + 1) // KEYS * KEYS, tl.minimum(diagonal + QUERIES, n_keys)
+    if starts is not None:
+        begin = tl.load(starts + batch.to(tl.int64) * n_queries + first_query) // KEYS * KEYS
+    if starts is not None or key_mask is not None:
+        middle = begin
+    return begin, middle, end
+
+
+@triton.jit
+def _query_bounds(
+    first_key: tl.tensor,
+    batch: tl.tensor,
+    key_mask: tl.tensor,
+    starts: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """A tile of keys is seen by queries [begin, end), and needs a mask only up to `middle`."""
+    diagonal = first_key - (n_keys - n_queries)
+    begin, end = tl.maximum(diagonal, 0) // QUERIES * QUERIES, n_queries
+    middle = tl.minimum(tl.cdiv(tl.maximum(diagonal + KEYS - 1, 0), QUERIES) * QUERIES, end)
+    if starts is not None:  # starts never decrease: count the query tiles that begin before these keys end
+        end = begin
+        for first in range(begin, n_queries, 32 * QUERIES):
+            queries = first + tl.arange(0, 32) * QUERIES
+            start = tl.load(starts + batch.to(tl.int64) * n_queries + queries, queries < n_queries, first_key + KEYS)
+            end += tl.sum((start < first_key + KEYS).to(tl.int32)) * QUERIES
+    if starts is not None or key_mask is not None:
+        middle = end
+    return begin, middle, end
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, scale: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Fold a tile into each row's running softmax: its weights, the factor on earlier ones, the new peak and total."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@_any_length
+def _forward_kernel(
+    q_tiles: tl.tensor_descriptor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    out_tiles: tl.tensor_descriptor,
+    lse: tl.tensor,
+    key_mask: tl.tensor,
+    starts: tl.tensor,
+    seed: tl.tensor,
+    dropout: float,
+    scale: float,
+    n_queries: int,
+    n_keys: int,
+    HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    batch, head, first_query = _place(n_queries, QUERIES, HEADS, REVERSED=True)  # the longest rows go first
+    queries = first_query + tl.arange(0, QUERIES)
+    bounds = _key_bounds(first_query, batch, key_mask, starts, n_queries, n_keys, QUERIES, KEYS)
+    if seed is not None:
+        key = load_key(seed, batch * HEADS + head)
+
+    q = load_tile(q_tiles, (batch, head, first_query, 0), n_queries)
+    out = tl.zeros(q.shape, tl.float32)
+    peak = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a row of masked scores gives no inf - inf
+    total = tl.zeros((QUERIES,), tl.float32)
+    for MASKED in tl.static_range(2):
+        for first_key in range(bounds[MASKED], bounds[MASKED + 1], KEYS):
+            keys = first_key + tl.arange(0, KEYS)
+            k = load_tile(k_tiles, (batch, head, first_key, 0), n_keys)
+            scores = tl.dot(q, k.T, input_precision=PRECISION)
+            if MASKED:
+                visible = _visible(queries[:, None], keys[None, :], batch, key_mask, starts, n_queries, n_keys)
+                scores = tl.where(visible, scores, float("-inf"))
+            p, decay, peak, total = softmax_step(scores, scale * LOG2_E, peak, total)
+            if seed is not None:
+                p = tl.where(kept(key, queries[:, None], keys[None, :], dropout), p, 0.0)
+            v = load_tile(v_tiles, (batch, head, first_key, 0), n_keys)
+            out = tl.dot(p.to(v.dtype), v, out * decay[:, None], input_precision=PRECISION)
+
+    total = tl.where(total == 0, float("inf"), total)  # no key: zero output now, zero probabilities in backward
+    store_tile(out_tiles, (batch, head, first_query, 0), n_queries, out * (1 / (total * (1 - dropout)))[:, None])
+    tl.store(lse + _statistics_at(batch * HEADS + head, n_queries) + queries, peak + tl.log2(total))
+
+
+@_any_length
+def _query_gradient_kernel(
+    q_tiles: tl.tensor_descriptor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    out_tiles: tl.tensor_descriptor,
+    d_out_tiles: tl.tensor_descriptor,
+    dq_tiles: tl.tensor_descriptor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    key_mask: tl.tensor,
+    starts: tl.tensor,
+    seed: tl.tensor,
+    dropout: float,
+    scale: float,
+    n_queries: int,
+    n_keys: int,
+    HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """dq = scale * ds k, where ds = p * (d_out v' - delta). Also writes delta = sum(d_out * out) for the next kernel."""
+    batch, head, first_query = _place(n_queries, QUERIES, HEADS, REVERSED=True)
+    queries, corner = first_query + tl.arange(0, QUERIES), (batch, head, first_query, 0)
+    bounds = _key_bounds(first_query, batch, key_mask, starts, n_queries, n_keys, QUERIES, KEYS)
+    statistics = _statistics_at(batch * HEADS + head, n_queries) + queries
+    if seed is not None:
+        key = load_key(seed, batch * HEADS + head)
+
+    row_lse = tl.load(lse + statistics)
+    q, d_out = load_tile(q_tiles, corner, n_queries), load_tile(d_out_tiles, corner, n_queries)
+    # Dropout's 1 / (1 - dropout) is taken out of ds here and put back once, at the end.
+    row_delta = tl.sum(load_tile(out_tiles, corner, n_queries).to(tl.float32) * d_out.to(tl.float32), 1) * (1 - dropout)
+    tl.store(delta + statistics, row_delta)
+
+    dq = tl.zeros(q.shape, tl.float32)
+    for MASKED in tl.static_range(2):
+        for first_key in range(bounds[MASKED], bounds[MASKED + 1], KEYS):
+            keys = first_key + tl.arange(0, KEYS)
+            k = load_tile(k_tiles, (batch, head, first_key, 0), n_keys)
+            v = load_tile(v_tiles, (batch, head, first_key, 0), n_keys)
+            p = tl.exp2(tl.dot(q, k.T, input_precision=PRECISION) * (scale * LOG2_E) - row_lse[:, None])
+            if MASKED:
+                visible = _visible(queries[:, None], keys[None, :], batch, key_mask, starts, n_queries, n_keys)
+                p = tl.where(visible, p, 0.0)
+            dp = tl.dot(d_out, v.T, input_precision=PRECISION)
+            if seed is not None:
+                dp = tl.where(kept(key, queries[:, None], keys[None, :], dropout), dp, 0.0)
+            dq = tl.dot((p * (dp - row_delta[:, None])).to(k.dtype), k, dq, input_precision=PRECISION)
+    store_tile(dq_tiles, corner, n_queries, dq * (scale / (1 - dropout)))
+
+
+@_any_length
+def _key_value_gradient_kernel(
+    q_tiles: tl.tensor_descriptor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    d_out_tiles: tl.tensor_descriptor,
+    dk_tiles: tl.tensor_descriptor,
+    dv_tiles: tl.tensor_descriptor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    key_mask: tl.tensor,
+    starts: tl.tensor,
+    seed: tl.tensor,
+    dropout: float,
+    scale: float,
+    n_queries: int,
+    n_keys: int,
+    HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """dk = scale * ds' q and dv = p' d_out. Tiles are (keys, queries), so both products take them from registers."""
+    batch, head, first_key = _place(n_keys, KEYS, HEADS, REVERSED=False)
+    keys, corner = first_key + tl.arange(0, KEYS), (batch, head, first_key, 0)
+    bounds = _query_bounds(first_key, batch, key_mask, starts, n_queries, n_keys, QUERIES, KEYS)
+    statistics = _statistics_at(batch * HEADS + head, n_queries)
+    if seed is not None:
+        key = load_key(seed, batch * HEADS + head)
+
+    k, v = load_tile(k_tiles, corner, n_keys), load_tile(v_tiles, corner, n_keys)
+    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+    for UNMASKED in tl.static_range(2):
+        for first_query in range(bounds[UNMASKED], bounds[UNMASKED + 1], QUERIES):
+            queries = tl.multiple_of(first_query, QUERIES) + tl.arange(0, QUERIES)
+            q = load_tile(q_tiles, (batch, head, first_query, 0), n_queries)
+            d_out = load_tile(d_out_tiles, (batch, head, first_query, 0), n_queries)
+            scores = tl.dot(k, q.T, input_precision=PRECISION)
+            p = tl.exp2(scores * (scale * LOG2_E) - tl.load(lse + statistics + queries)[None, :])
+            if not UNMASKED:
+                visible = _visible(queries[None, :], keys[:, None], batch, key_mask, starts, n_queries, n_keys)
+                p = tl.where(visible, p, 0.0)
+            p_kept = p
+            if seed is not None:
+                keep = kept(key, queries[None, :], keys[:, None], dropout)
+                p_kept = tl.where(keep, p, 0.0)
+            dv = tl.dot(p_kept.to(q.dtype), d_out, dv, input_precision=PRECISION)
+            dp = tl.dot(v, d_out.T, input_precision=PRECISION)
+            if seed is not None:
+                dp = tl.where(keep, dp, 0.0)
+            ds = p * (dp - tl.load(delta + statistics + queries)[None, :])
+            dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION)
+    store_tile(dk_tiles, corner, n_keys, dk * (scale / (1 - dropout)))
+    store_tile(dv_tiles, corner, n_keys, dv * (1 / (1 - dropout)))
+
+
+def _heads(packed: Tensor, n_head: int, parts: int) -> tuple[Tensor, ...]:
+    """(batch, time, parts * width) as `parts` views of shape (batch, head, time, head size)."""
+    return packed.unflatten(2, (parts, n_head, -1)).permute(2, 0, 3, 1, 4).unbind()
+
+
+def _operands(qkv: Tensor, keys: Tensor | None, values: Tensor | None, n_head: int) -> tuple[Tensor, ...]:
+    q, k, v = _heads(qkv, n_head, 3)
+    return (q, k, v) if keys is None or values is None else (q, keys, values)
+
+
+def _run(kernel: Any, tiling: Tiling, operands: list[tuple[Tensor, int]], *arguments: object) -> None:
+    """`operands` pairs each tensor with its tile's height. It starts with q and k, and ends with an output."""
+    (q, _), (k, _), *_, (output, height) = operands
+    batch, n_head, n_queries, head_size = q.shape
+    width = max(launch.power_of_two(head_size), 16)
+    kernel[(batch * n_head * cdiv(output.shape[2], height),)](
+        *(tiled(tensor, rows, width) for tensor, rows in operands),
+        *arguments,
+        n_queries,
+        k.shape[2],
+        n_head,
+        tiling.queries,
+        tiling.keys,
+        launch.dot_precision(q.dtype),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+@launcher("out", "lse")
+def _attention_forward(
+    qkv: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    key_mask: Tensor | None,
+    starts: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    scale: float,
+) -> None:
+    n_head = lse.shape[1]
+    q, k, v = _operands(qkv, keys, values, n_head)
+    tiling = m, n, _, _ = _tilings(q)[0]
+    operands = [(q, m), (k, n), (v, n), (_heads(out, n_head, 1)[0], m)]
+    _run(_forward_kernel, tiling, operands, lse, key_mask, starts, seed, dropout, scale)
+
+
+@launcher("d_qkv", "d_keys", "d_values")
+def _attention_backward(
+    qkv: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    key_mask: Tensor | None,
+    starts: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    scale: float,
+    d_out: Tensor,
+    d_qkv: Tensor,
+    d_keys: Tensor | None,
+    d_values: Tensor | None,
+) -> None:
+    n_head = lse.shape[1]
+    q, k, v = _operands(qkv, keys, values, n_head)
+    dq, dk, dv = _operands(d_qkv, d_keys, d_values, n_head)
+    (out,), (d_out,) = _heads(out, n_head, 1), _heads(d_out, n_head, 1)
+    shared = lse, torch.empty_like(lse), key_mask, starts, seed, dropout, scale
+
+    tiling = m, n, _, _ = _tilings(q)[1]
+    _run(_query_gradient_kernel, tiling, [(q, m), (k, n), (v, n), (out, m), (d_out, m), (dq, m)], *shared)
+    tiling = m, n, _, _ = _tilings(q)[2]
+    _run(_key_value_gradient_kernel, tiling, [(q, m), (k, n), (v, n), (d_out, m), (dk, n), (dv, n)], *shared)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        key_mask: Tensor | None,
+        starts: Tensor | None,
+        n_head: int,
+        dropout: float,
+        scale: float,
+    ) -> Tensor:
+        batch, time, packed = qkv.shape
+        out = qkv.new_empty(batch, time, packed // 3)
+        lse = qkv.new_empty(batch, n_head, cdiv(time, _PADDING) * _PADDING, dtype=torch.float32)
+        tensors = qkv, keys, values, out, lse, key_mask, starts, draw_seed(dropout, qkv.device)
+        _attention_forward(*tensors, dropout, scale)
+        ctx.save_for_backward(*tensors)
+        ctx.dropout, ctx.scale = dropout, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, keys, values, *_ = tensors = ctx.saved_tensors
+        if keys is None:
+            gradients = qkv.new_empty(qkv.shape), None, None
+        else:  # the keys and values inside qkv took no part
+            gradients = qkv.new_zeros(qkv.shape), keys.new_empty(keys.shape), values.new_empty(values.shape)
+        _attention_backward(*tensors, ctx.dropout, ctx.scale, d_out.contiguous(), *gradients)
+        return *gradients, None, None, None, None, None
+
+
+def attention(
+    qkv: Tensor,
+    n_head: int,
+    keys: Tensor | None,
+    values: Tensor | None,
+    key_mask: Tensor | None,
+    starts: Tensor | None,
+    dropout: float,
+    scale: float,
+) -> Tensor:
+    """See `gpt2rt.ops.attention`, which checks the arguments."""
+    if key_mask is not None:
+        key_mask = key_mask.bool().contiguous()
+    if starts is not None:
+        starts = starts.int().contiguous()
+    return _Attention.apply(qkv, keys, values, key_mask, starts, n_head, float(dropout), float(scale))
