@@ -1,0 +1,206 @@
+import io
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TextIO
+
+import typer
+
+from gpt2rt.cli.common import Device, Json, Model, Threads, Weights, note, print_json, progress
+from gpt2rt.records import is_parquet, read_records
+from gpt2rt.textfiles import open_text, wrap_text
+
+if TYPE_CHECKING:
+    from gpt2rt.engine import Completion, Engine
+
+_BLOCK = 1024  # completions in one call of the engine, so that a long file's results appear as they are made
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
+
+
+class _Prompt(NamedTuple):
+    place: str  # where it came from, for messages
+    value: Any  # text, or a record's list of ids
+
+
+def generate(
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="The text to continue. By default, standard input.")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="Prompts: one on each line of a text, or JSONL or Parquet.")
+    ] = None,
+    field: Annotated[str | None, typer.Option(help="The field of a record that holds it. By default, prompt.")] = None,
+    model: Model = "gpt2",
+    max_new_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to add to a prompt.")] = 32,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; above 0 samples.")] = 0.0,
+    top_k: Annotated[int, typer.Option(min=0, help="Sample from this many tokens only. 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that hold this share.")] = 1.0,
+    repetition_penalty: Annotated[float, typer.Option(help="Above 1, discourages tokens already seen.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Completions of each prompt.")] = 1,
+    stop: Annotated[
+        list[str] | None, typer.Option(help=r"End before this text, where \n is a line break. May be repeated.")
+    ] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past <|endoftext|>.")] = False,
+    allow_special: Annotated[
+        bool, typer.Option("--allow-special", help="Read <|endoftext|> in a prompt as a token, not as text.")
+    ] = False,
+    echo: Annotated[
+        bool | None, typer.Option("--echo/--no-echo", help="Print each prompt too. By default, in a terminal.")
+    ] = None,
+    device: Device = "auto",
+    weights: Weights = "fp16",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt, or each prompt of a file. The speed goes to standard error."""
+    from gpt2rt.engine import Engine, options
+    from gpt2rt.engine.inputs import Encoder
+
+    stops = [re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], _typed(text, "--stop")) for text in stop or ()]
+    options.stop_strings(stops)  # mistakes are found before a model is fetched
+    options.sampling(temperature, top_k, top_p, repetition_penalty, sys.maxsize)
+    if not temperature and (top_k or top_p < 1 or samples > 1 or seed is not None):
+        warnings.warn("the text is greedy: give --temperature above 0 to sample", stacklevel=1)
+    prompts = _prompts(prompt, file, field)
+
+    engine = Engine.from_pretrained(model, device, weights, threads)
+    if engine.tokenizer is None and not (as_json and all(isinstance(value, list) for _, value in prompts)):
+        raise ValueError(f"{model} has no tokenizer, so it takes only --json and a --file of records with token ids")
+    encoder = Encoder(engine.config, engine.tokenizer)
+    ids = [encoder.prompt(value, place, allow_special) for place, value in prompts]
+    settings: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "n": samples,
+        "stop": stops,
+        "ignore_eos": ignore_eos,
+    }
+    echo = sys.stdout.isatty() if echo is None else echo
+
+    start, tokens, cut = time.perf_counter(), 0, 0
+    streamed = len(prompts) * samples == 1 and not as_json
+    if streamed:
+        _write(_text(prompts[0], engine) if echo else "")
+    completions = [_stream(engine.stream(ids[0], **settings))] if streamed else _blocks(engine, ids, settings)
+    for index, completion in enumerate(completions):
+        source, sample = prompts[index // samples], index % samples
+        if as_json:
+            print_json({"prompt": source.value, "sample": sample, **asdict(completion)})
+        elif not streamed:
+            heading = f"--- {source.place}" + (f", sample {sample + 1}" if samples > 1 else "")
+            _write(f"{heading}\n{_text(source, engine) if echo else ''}{completion.text}\n")
+        tokens += len(completion.token_ids)
+        cut += completion.finish_reason == "context"
+    seconds = time.perf_counter() - start
+
+    if cut:
+        which = "the text" if len(prompts) * samples == 1 else f"{cut:,} of the texts"
+        warnings.warn(f"{which} ended at the model's context of {engine.config.n_positions:,} tokens", stacklevel=1)
+    note(f"{tokens:,} new tokens in {seconds:.2f} s: {tokens / seconds:,.1f} tokens/s on {engine.description}")
+
+
+def _stream(pieces: Generator[str, None, "Completion"]) -> "Completion":
+    try:
+        while True:
+            _write(next(pieces))
+    except StopIteration as end:
+        return end.value
+    finally:
+        _write("\n")
+
+
+def _blocks(engine: "Engine", prompts: list[Any], settings: dict[str, Any]) -> Iterator["Completion"]:
+    size = max(_BLOCK // settings["n"], 1)
+    for start in range(0, len(prompts), size):
+        block = prompts[start : start + size]
+        with progress("generating", len(prompts) * settings["n"]) as advance:  # gone before the results are printed
+            advance(start * settings["n"])
+            completions = engine.generate(block, progress=_increments(advance), **settings)
+        yield from completions
+
+
+def _increments(advance: Callable[[float], None]) -> Callable[[int, int], None]:
+    last = 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal last
+        advance(done - last)
+        last = done
+
+    return report
+
+
+def _write(text: str) -> None:
+    """A model can write any byte, so for a terminal, the characters that it would obey are spelled out."""
+    if sys.stdout.isatty():
+        text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    print(text, end="", flush=True)
+
+
+def _text(prompt: _Prompt, engine: "Engine") -> str:
+    return (
+        engine.tokenizer.decode(prompt.value) if engine.tokenizer and isinstance(prompt.value, list) else prompt.value
+    )
+
+
+def _prompts(prompt: str | None, file: Path | None, field: str | None) -> list[_Prompt]:
+    if file is not None:
+        if prompt is not None:
+            raise ValueError("give a prompt or --file, not both")
+        if not (prompts := list(_file_prompts(file, field))):
+            raise ValueError(f"{'standard input' if file == Path('-') else file} holds no prompt")
+        return prompts
+    if field is not None:
+        raise ValueError("--field names a field of the records in --file")
+    if prompt is not None and prompt != "-":
+        if os.path.isfile(prompt):  # noqa: PTH113 (Path.is_file raises on a long text)
+            warnings.warn(f"{prompt!r} is taken as it is typed; --file reads the file of that name", stacklevel=1)
+        return [_Prompt("the prompt", _typed(prompt, "the prompt"))]
+    if prompt is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise ValueError("give a prompt, or --file, or send the prompt to standard input")
+    with _standard_input() as text:
+        return [_Prompt("the prompt", text.read().removesuffix("\n"))]  # the one that echo and editors add
+
+
+def _file_prompts(path: Path, field: str | None) -> Iterator[_Prompt]:
+    piped, suffixes = path == Path("-"), {suffix.lower() for suffix in path.suffixes[-2:]}
+    if suffixes & {".csv", ".tsv"}:
+        raise ValueError(f"{path}: tables are not read. Save the prompts one to a line in a .txt file, or as JSONL")
+    if field is not None or suffixes & {".json", ".jsonl", ".ndjson"} or (not piped and is_parquet(path)):
+        field = field or "prompt"
+        for record in read_records("/dev/stdin" if piped else path, [field]):
+            yield _Prompt(f"{record.path}, {record.unit} {record.number}", record.get(field, str, list))
+        return
+    name = "standard input" if piped else str(path)
+    with _standard_input() if piped else open_text(path) as text:
+        for number, line in enumerate(text, start=1):
+            line = line.lstrip("\ufeff").removesuffix("\n")  # files that were joined keep their byte-order marks
+            if number == 1 and line.startswith('{"') and line.rstrip().endswith("}"):
+                warnings.warn(f"{name} looks like JSONL, and is read as text: --field reads records", stacklevel=1)
+            if line.strip():
+                yield _Prompt(f"{name}, line {number}", line)
+
+
+def _standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise ValueError("standard input is closed")
+    return wrap_text(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), "standard input")
+
+
+def _typed(argument: str, name: str) -> str:
+    """An argument as UTF-8, whatever the locale made of its bytes."""
+    try:
+        return os.fsencode(argument).decode()
+    except UnicodeError:
+        raise ValueError(f"{name} is not valid UTF-8") from None
