@@ -1,0 +1,208 @@
+"""The runner for NVIDIA GPUs. On a CPU it runs the same kernels in Triton's interpreter, without graphs.
+
+The host writes the rows' records once a burst, queues the steps, and reads the tokens at the end. Sampling and the
+check for stop tokens happen on the device.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt2rt.config import GPT2Config
+from gpt2rt.engine.cuda_graphs import Graphs
+from gpt2rt.engine.runner import Chunk, Decoded, Row, Scored
+from gpt2rt_kernels.decode import packing, scoring, tiling
+from gpt2rt_kernels.decode.prefill import Prefill
+from gpt2rt_kernels.decode.rows import MAX_STEPS, POSITION, RECORD, SEEN, STOP
+from gpt2rt_kernels.decode.step import Step
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_MAX_HEAD_SIZE, _MAX_WIDTH = 256, 16384  # the kernels hold a tile of keys, or a row of the stream, in registers
+_GROUP = 8  # steps in one graph
+_EXTREME = 1e30  # temperatures and penalties are clipped to this and its inverse, so that fp32 scores stay finite
+
+
+def obstacle(config: GPT2Config) -> str | None:
+    """Why the kernels cannot run a model of these sizes, or None if they can."""
+    if config.head_size > _MAX_HEAD_SIZE:
+        return f"the decode kernels take heads of up to {_MAX_HEAD_SIZE}, not {config.head_size}"
+    if config.n_embd > _MAX_WIDTH or config.n_embd * config.mlp_width >= 2**31:
+        return f"the decode kernels take widths of up to {_MAX_WIDTH} and matrices of under 2**31 elements"
+    return None
+
+
+class CudaRunner:
+    max_rows = tiling.BATCHES[-1]
+    max_steps: int = MAX_STEPS.value
+    max_prefill = 8192
+
+    def __init__(
+        self, config: GPT2Config, tensors: Mapping[str, Any], weights: str = "fp16", device: str | torch.device = "cuda"
+    ) -> None:
+        if weights not in _DTYPES:
+            raise ValueError(f"the CUDA runner takes {', '.join(_DTYPES)} weights, not {weights!r}")
+        if reason := obstacle(config):
+            raise ValueError(f"{reason}: use backend='torch'")
+        self.config, self.device, dtype = config, torch.empty(0, device=device).device, _DTYPES[weights]
+        on_gpu = self.device.type == "cuda"
+        if weights == "bf16" and not on_gpu:
+            raise ValueError("Triton's interpreter gets bf16 arithmetic wrong: use fp32 or fp16 weights")
+        place = f"CUDA graphs on {torch.cuda.get_device_name(self.device)}" if on_gpu else "interpreted"
+        self.description = f"Triton ({place}), {weights} weights"
+        self.token_bytes = config.n_layer * 2 * config.n_embd * dtype.itemsize
+
+        self._stream = torch.cuda.Stream(self.device) if on_gpu else None
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))  # which may still be writing the tensors
+        scales = tuple(map(config.attention_scale, range(config.n_layer)))
+        sizes = packing.Sizes(
+            config.n_embd,
+            config.mlp_width,
+            config.n_head,
+            config.vocab_size,
+            scales,
+            config.layer_norm_epsilon,
+            config.gelu_form,
+        )
+        with self._on_device():
+            self._model = packing.pack(sizes, lambda name: self._load(tensors[name]), config.tie_word_embeddings, dtype)
+            self._final = self._model.head.new_empty(self.max_prefill, config.n_embd)  # what a prefill leaves to score
+        if self._stream is not None:
+            self._stream.synchronize()  # from here on the caller may change or free its tensors
+        self._forget_cache()
+
+    def reserve(self, slots: int, length: int) -> None:
+        if self._cache is None or slots > self._cache.shape[2] or length > self._cache.shape[4]:
+            self._forget_cache()
+            shape = (self.config.n_layer, 2, slots, self.config.n_head, length, self.config.head_size)
+            with self._on_device():
+                self._cache = torch.empty(shape, dtype=self._model.dtype, device=self.device)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        with self._on_device():
+            self._cache[:, :, target, :, :length] = self._cache[:, :, source, :, :length]
+
+    def prefill(self, chunks: Sequence[Chunk]) -> Scored:
+        ends = np.cumsum([len(chunk.tokens) for chunk in chunks]).tolist()
+        capacity = _prefill_capacity(ends[-1])
+        with self._on_device():
+            if capacity not in self._prefills:
+                self._prefills[capacity] = Prefill(self._model, self._cache, capacity)
+            prefill = self._prefills[capacity]
+            prefill.load(chunk[:3] for chunk in chunks)
+            self._graphs.run(prefill, partial(prefill, self._final))
+
+            targets = [target for chunk in chunks for target in chunk.targets]
+            if not targets:
+                return Scored(np.empty(0, np.float32), np.empty(0, np.int32))
+            places = [range(end - len(chunk.targets), end) for chunk, end in zip(chunks, ends, strict=True)]
+            x = self._final[self._upload(np.concatenate(places).astype(np.int32))]
+            logprobs, best = scoring.score(x, self._model.head, self._upload(np.array(targets, np.int32)))
+            return Scored(logprobs.cpu().numpy(), best.cpu().numpy())
+
+    def decode(self, rows: Sequence[Row], steps: int) -> Decoded:
+        batch = next(size for size in tiling.BATCHES if size >= len(rows))
+        steps = min(steps, self.max_steps)
+        with self._on_device():
+            if batch not in self._steps:
+                self._steps[batch] = Step(self._model, self._cache, batch)
+            step = self._steps[batch]
+            self._write_records(step, rows, steps)
+            self._write_marks(step, rows)
+            step.chosen.fill_(-1)
+            self._advance(step, steps, may_stop=any(row.stop_tokens for row in rows))
+            tokens, logprobs = step.chosen.cpu().numpy()[: len(rows), :steps].T
+        return Decoded(tokens.copy(), np.where(tokens < 0, np.float32(0), logprobs.view(np.float32)))
+
+    def _advance(self, step: Step, steps: int, may_stop: bool) -> None:
+        """Queue the steps. If rows can stop early, look after each group, with the next one already queued."""
+        groups, rest = divmod(steps, _GROUP)
+        earlier = None
+        for size in [_GROUP] * groups + [1] * rest:
+            self._graphs.run((step, size), partial(_repeat, step, size))
+            if may_stop and size == _GROUP and steps > 2 * _GROUP:
+                latest = _Snapshot(step.records, self._stream)
+                if earlier and earlier.wait()[:, POSITION.value].max() < 0:
+                    return
+                earlier = latest
+
+    def _write_records(self, step: Step, rows: Sequence[Row], steps: int) -> None:
+        records = np.zeros(len(step.records), RECORD)
+        records["position"] = -1
+        records[: len(rows)] = [
+            (
+                *(len(row.tokens) - 1, row.tokens[-1], row.slot, min(row.remaining, steps), 0, 0),
+                *(min(row.sampling.temperature, _EXTREME), min(row.sampling.top_k, self.config.vocab_size)),
+                *(row.sampling.top_p, min(max(row.sampling.repetition_penalty, 1 / _EXTREME), _EXTREME), row.seed),
+            )
+            for row in rows
+        ]
+        step.records.copy_(torch.from_numpy(records.view(np.int32)).view_as(step.records), non_blocking=True)
+
+    def _write_marks(self, step: Step, rows: Sequence[Row]) -> None:
+        """The marks of the last burst stand if it had the same stop tokens, and no row has a penalty to keep up."""
+        stops = [row.stop_tokens for row in rows]
+        histories = [row.tokens if row.sampling.repetition_penalty != 1 else () for row in rows]
+        if self._marked.pop(step, None) != stops or any(histories):
+            marks = step.marks.zero_().view(-1)
+            for mark, lists in ((SEEN.value, histories), (STOP.value, stops)):
+                if any(lists):
+                    places = [np.fromiter(ids, np.int32) + i * step.marks.shape[1] for i, ids in enumerate(lists)]
+                    marks[self._upload(np.concatenate(places))] |= mark
+        if not any(histories):
+            self._marked[step] = stops
+
+    def _forget_cache(self) -> None:
+        """Also all that holds its address."""
+        if self._stream is not None:
+            self._stream.synchronize()
+        self._cache: Any = None
+        self._graphs = Graphs(self.device)
+        self._prefills: dict[int, Prefill] = {}
+        self._steps: dict[int, Step] = {}
+        self._marked: dict[Step, list[frozenset[int]]] = {}
+
+    def _load(self, tensor: Any) -> Tensor:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing here writes to it
+            return torch.as_tensor(tensor).detach().to(self.device).float()
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """All work goes to one stream of our own, whichever thread asks."""
+        stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        with stream, torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+
+class _Snapshot:
+    """A tensor as the work queued so far will leave it."""
+
+    def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._event = None if stream is None else stream.record_event()
+
+    def wait(self) -> np.ndarray:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._copy.numpy()
+
+
+def _repeat(step: Step, times: int) -> None:
+    for _ in range(times):
+        step()
+
+
+def _prefill_capacity(tokens: int) -> int:
+    """Powers of two up to 512, where padding is free, and then four sizes to each doubling."""
+    ceiling = max(1 << (tokens - 1).bit_length(), 16)
+    return ceiling if ceiling <= 512 else tokens + -tokens % (ceiling // 8)

@@ -1,0 +1,151 @@
+"""Attention of one new token to its cached keys, which reads each key and value once and is bound by that read.
+
+The first tile of the cache is in registers, and the next ones on their way to L2, before the query exists. A tile is
+(DEPTH, GROUPS, head size). Each group of threads keeps a running softmax of its own, so that the loop needs no shared
+memory, and the groups merge once at the end.
+
+When rows and heads are too few to fill the GPU, a long cache is dealt out to SPLITS programs a tile at a time. The
+last to finish merges their results in a fixed order. Programs with no tile leave at once, so one launch fits any length.
+"""
+
+import triton
+import triton.language as tl
+
+from gpt2rt_kernels.decode import overlap, residual, rows
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that differences are too
+
+
+@triton.jit
+def _load_tile(
+    keys: tl.tensor,
+    values: tl.tensor,
+    t: tl.tensor,
+    d: tl.tensor,
+    count: tl.tensor,
+    SIZE: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> tl.tuple:
+    mask = (t[:, :, None] < count) & (d[None, None, :] < SIZE)
+    at = t[:, :, None] * SIZE + d[None, None, :]
+    return tl.load(keys + at, mask, 0.0, eviction_policy=EVICT), tl.load(values + at, mask, 0.0, eviction_policy=EVICT)
+
+
+@triton.jit
+def _absorb(
+    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, present: tl.tensor
+) -> tl.tuple:
+    scores = tl.where(present, tl.sum(k.to(tl.float32) * q[None, None, :], 2), -float("inf"))  # (DEPTH, GROUPS)
+    new_peak = tl.maximum(peak, tl.max(scores, 0))
+    p, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)
+    return new_peak, total * decay + tl.sum(p, 0), acc * decay[:, None] + tl.sum(p[:, :, None] * v.to(tl.float32), 0)
+
+
+@triton.jit
+def _merge(peaks: tl.tensor, totals: tl.tensor, accs: tl.tensor) -> tl.tuple:
+    """The output of several running softmaxes taken together, and the log2 of its denominator."""
+    peak = tl.max(peaks)
+    share = tl.exp2(peaks - peak)
+    total = tl.sum(totals * share)
+    return tl.sum(accs * share[:, None], 0) / total, peak + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=["length", "own", "later", "stride"])
+def attend(
+    records: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    out: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scale: float,
+    length: int,
+    own: int,
+    later: int,
+    stride: tl.int64,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EVICT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Appends each row's key and value to the cache, (slots, HEADS, length, SIZE), and attends to all of it.
+
+    Without `weight`, `out` gets the result. With it, `out` is the fixed-point stream and gets result @ weight.T + bias
+    added, BLOCK_N outputs by each of several programs that repeat the head's attention: that is cheaper than a launch.
+    Grid: (HEADS * programs to a head, rows, SPLITS). `arrivals` is zero before and after.
+    """
+    overlap.release(OVERLAP)
+    WIDTH: tl.constexpr = HEADS * SIZE
+    TILE: tl.constexpr = DEPTH * GROUPS
+    head, part, row, split = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.program_id(1), tl.program_id(2)
+    count, slot = tl.load(records + row * rows.WORDS + rows.POSITION), tl.load(records + row * rows.WORDS + rows.SLOT)
+    splits = tl.maximum(tl.minimum(tl.cdiv(count, TILE), SPLITS), 1)
+    if split >= splits:
+        return
+
+    d, group = tl.arange(0, BLOCK_D), tl.arange(0, GROUPS)
+    t = tl.arange(0, DEPTH)[:, None] * GROUPS + group[None, :]
+    base = (slot.to(tl.int64) * HEADS + head) * length * SIZE
+    keys, values = keys + base, values + base
+    k, v = _load_tile(keys, values, split * TILE + t, d, count, SIZE, EVICT)
+    if weight is not None:
+        n = part * BLOCK_N + tl.arange(0, BLOCK_N)
+        w = tl.load(weight + n[:, None] * WIDTH + head * SIZE + d[None, :], (n[:, None] < WIDTH) & (d < SIZE), 0.0)
+        b = tl.load(bias + n, (n < WIDTH) & (head == 0), 0.0)
+    if split + part == 0:
+        START: tl.constexpr = SPLITS * TILE
+        overlap.prefetch(keys + START * SIZE, tl.minimum(count - START, own) * SIZE, OVERLAP)
+        overlap.prefetch(values + START * SIZE, tl.minimum(count - START, own) * SIZE, OVERLAP)
+    overlap.wait(OVERLAP)
+    if count < 0:
+        return
+
+    source = qkv + row * 3 * WIDTH + head * SIZE + d
+    q = tl.load(source, d < SIZE, 0.0).to(tl.float32) * (scale * _LOG2_E)
+    new_k, new_v = tl.load(source + WIDTH, d < SIZE, 0.0), tl.load(source + 2 * WIDTH, d < SIZE, 0.0)
+    takes_new = (group == 0) & (split == 0)
+    peak = tl.where(takes_new, tl.sum(tl.broadcast_to((q * new_k.to(tl.float32))[None, :], GROUPS, BLOCK_D), 1), _EMPTY)
+    total, acc = takes_new.to(tl.float32), tl.where(takes_new[:, None], new_v.to(tl.float32)[None, :], 0.0)
+    peak, total, acc = _absorb(peak, total, acc, q, k, v, split * TILE + t < count)
+    for start in range((split + SPLITS) * TILE, count, SPLITS * TILE):
+        k, v = _load_tile(keys, values, start + t, d, count, SIZE, EVICT)
+        peak, total, acc = _absorb(peak, total, acc, q, k, v, start + t < count)
+    if split + part == 0:
+        overlap.prefetch(keys + stride, tl.minimum(count, later) * SIZE, OVERLAP)
+        overlap.prefetch(values + stride, tl.minimum(count, later) * SIZE, OVERLAP)
+    y, log_total = _merge(peak, total, acc)
+    tl.store(keys + count * SIZE + d, new_k, (d < SIZE) & (split + part == 0))
+    tl.store(values + count * SIZE + d, new_v, (d < SIZE) & (split + part == 0))
+
+    if SPLITS > 1 and splits > 1:
+        team = row * tl.num_programs(0) + tl.program_id(0)
+        shared = partials + team * SPLITS * 2 * BLOCK_D  # for each split, its output and then its log_total
+        tl.store(shared + split * 2 * BLOCK_D + d, y)
+        tl.store(shared + split * 2 * BLOCK_D + BLOCK_D, log_total)
+        tl.debug_barrier()  # every thread's stores come before the one thread's release
+        if tl.atomic_add(arrivals + team, 1, sem="acq_rel") < splits - 1:
+            return
+        tl.store(arrivals + team, 0)
+        s = tl.arange(0, SPLITS)
+        outputs = tl.load(
+            shared + s[:, None] * 2 * BLOCK_D + d[None, :], s[:, None] < splits, 0.0, cache_modifier=".cg"
+        )
+        log_totals = tl.load(shared + s * 2 * BLOCK_D + BLOCK_D, s < splits, _EMPTY, cache_modifier=".cg")
+        y, log_total = _merge(log_totals, 1.0, outputs)
+
+    if weight is not None:
+        update = tl.sum(w.to(tl.float32) * y[None, :], 1) + b
+        tl.atomic_add(
+            out + row * WIDTH + n, residual.to_fixed(update, records + row * rows.WORDS), n < WIDTH, sem="relaxed"
+        )
+    else:
+        tl.store(out + row * WIDTH + head * SIZE + d, y, d < SIZE)

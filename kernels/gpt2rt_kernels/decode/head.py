@@ -1,0 +1,113 @@
+"""The output head, which is a third of a step's bytes, and the first half of sampling.
+
+A program takes one block of the vocabulary. While its logits are still in registers it applies the repetition penalty,
+draws the noise, and reduces the block to a few numbers, from which the sampler can usually pick the token.
+
+A score is a logit after the penalty. Noise is multiplied by the temperature instead of scores being divided by it: the
+winner is the same, nothing overflows, and temperature 0 needs no case of its own.
+"""
+
+import triton
+import triton.language as tl
+
+from gpt2rt_kernels.decode import overlap, rows
+
+BLOCK_V = tl.constexpr(128)
+
+# A row's summary is (FIELDS, blocks), in fp32.
+LOGIT_PEAK = tl.constexpr(0)
+LOGIT_MASS = tl.constexpr(1)  # sum of exp(logit - LOGIT_PEAK)
+PEAK = tl.constexpr(2)  # largest score
+MASS = tl.constexpr(3)  # sum of exp((score - PEAK) / temperature)
+BID = tl.constexpr(4)  # largest score with noise
+BIDDER = tl.constexpr(5)  # its place in the block
+FIELDS = tl.constexpr(6)
+
+
+@triton.jit
+def noise_key(record: tl.tensor) -> tl.tensor:
+    """SplitMix64 of the row's seed and the position of the token to choose."""
+    low, high = tl.load(record + rows.SEED).to(tl.uint32), tl.load(record + rows.SEED + 1).to(tl.uint32)
+    z = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
+    z += (tl.load(record + rows.POSITION) + 2).to(tl.uint64) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return z ^ (z >> 31)
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def gumbel_noise(key: tl.tensor, token: tl.tensor) -> tl.tensor:
+    bits = _mix(_mix(token.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
+    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
+
+
+@triton.jit
+def head(
+    x: tl.tensor,
+    weight: tl.tensor,
+    records: tl.tensor,
+    marks: tl.tensor,
+    scores: tl.tensor,
+    summary: tl.tensor,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    EVICT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Writes each row's `summary` and, unless all are plainly greedy, its `scores`, with -inf past the vocabulary.
+
+    `marks` and `scores` are (rows, blocks * BLOCK_V). Grid: (rows / BLOCK_M, blocks).
+    """
+    overlap.release(OVERLAP)
+    BLOCKS: tl.constexpr = (VOCAB + BLOCK_V - 1) // BLOCK_V
+    block, m = tl.program_id(1), tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    place, k = tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)
+    token = block * BLOCK_V + place[:, None]
+    weight += block.to(tl.int64) * BLOCK_V * WIDTH
+    overlap.prefetch(weight, tl.minimum(VOCAB - block * BLOCK_V, PREFETCH) * WIDTH, OVERLAP)
+    record = records + m * rows.WORDS
+    temperature, penalty = rows.load_float(record + rows.TEMPERATURE), rows.load_float(record + rows.PENALTY)
+    key, live = noise_key(record), tl.load(record + rows.POSITION) >= 0
+    plain = tl.max((live & ((temperature > 0) | (penalty != 1))).to(tl.int32)) == 0
+    overlap.wait(OVERLAP)
+
+    logits = tl.zeros((BLOCK_V, BLOCK_M), tl.float32)
+    for start in range(0, WIDTH, BLOCK_K):
+        inside = start + k < WIDTH
+        w = tl.load(
+            weight + place[:, None] * WIDTH + start + k[None, :],
+            (token < VOCAB) & inside[None, :],
+            0.0,
+            eviction_policy=EVICT,
+        )
+        a = tl.load(x + m[None, :] * WIDTH + start + k[:, None], inside[:, None], 0.0)
+        logits = tl.dot(w, a, logits, input_precision="ieee")
+    logits = tl.where(token < VOCAB, logits, -float("inf"))
+
+    summary += m * (FIELDS * BLOCKS) + block
+    bid = tl.max(logits, 0)
+    tl.store(summary + LOGIT_PEAK * BLOCKS, bid, live)
+    tl.store(summary + LOGIT_MASS * BLOCKS, tl.sum(tl.exp(logits - bid[None, :]), 0), live)
+    if not plain:
+        at, penalty = m[None, :] * (BLOCKS * BLOCK_V) + token, tl.where(live, penalty, 1.0)
+        repeated = (tl.load(marks + at, penalty[None, :] != 1, 0) & rows.SEEN) != 0
+        logits *= tl.where(repeated, tl.where(logits < 0, penalty[None, :], 1 / penalty[None, :]), 1.0)
+        tl.store(scores + at, logits, live[None, :])
+        peak, sharpness = tl.max(logits, 0), 1 / tl.where(temperature > 0, temperature, 1.0)
+        tl.store(summary + PEAK * BLOCKS, peak, live)
+        tl.store(summary + MASS * BLOCKS, tl.sum(tl.exp((logits - peak[None, :]) * sharpness[None, :]), 0), live)
+        logits += temperature[None, :] * gumbel_noise(key[None, :], token)
+        bid = tl.max(logits, 0)
+    bidder = tl.min(tl.where(logits == bid[None, :], place[:, None], BLOCK_V - 1), 0)
+    tl.store(summary + BID * BLOCKS, bid, live)
+    tl.store(summary + BIDDER * BLOCKS, bidder.to(tl.float32), live)

@@ -1,0 +1,49 @@
+"""Programmatic dependent launch: a kernel starts, and fetches its weights, while earlier ones still run.
+
+Each kernel calls `release`, loads what no kernel of this step writes, calls `wait`, and only then touches
+activations. All of this needs sm_90, and vanishes when OVERLAP is false.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_PREFETCH = tl.constexpr("""{
+    .reg .pred first;
+    mov.u32 $0, %tid.x;
+    setp.eq.u32 first, $0, 0;
+    @first cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
+
+
+@triton.jit
+def release(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start as soon as there is room for it."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait(OVERLAP: tl.constexpr) -> None:
+    """Block until the previous kernel has ended. Some program of every kernel waits, so all earlier ones have too."""
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Start moving `count` elements into L2, which costs one instruction and no registers."""
+    if OVERLAP:
+        first = (pointer.to(tl.int64) + 15) & -16  # the instruction takes whole 16-byte units
+        size = ((pointer + count).to(tl.int64) & -16) - first
+        if size > 0:
+            tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [first, size.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_share(upcoming: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """`prefetch`, shared out among the programs of a two-dimensional grid."""
+    if OVERLAP:
+        share = tl.cdiv(count, tl.num_programs(0) * tl.num_programs(1) * 128) * 128
+        start = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * share
+        prefetch(upcoming + start, tl.minimum(count - start, share), OVERLAP)

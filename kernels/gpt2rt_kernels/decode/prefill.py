@@ -1,0 +1,138 @@
+"""Appends many tokens to the cache at once: chunks of any lengths, packed end to end, each on top of its own slot.
+
+The norms and the MLP are the training kernels, and plain products go to cuBLAS. Attention is the same fused softmax,
+over a table of tiles instead of a padded batch. All that differs between two calls is in one array of integers on the
+device, so a CUDA graph serves every call with about as many tokens.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels.attention import LOG2_E, softmax_step
+from gpt2rt_kernels.decode.packing import Model
+from gpt2rt_kernels.launch import power_of_two
+from gpt2rt_kernels.layer_norm import add_layer_norm
+from gpt2rt_kernels.layer_norm_gelu import layer_norm_gelu
+
+# A tile of queries is: its chunk's slot, the tokens already there, its first packed row and its length; then the tile's
+# offset in the chunk. An unused tile has a length of 0.
+_FIELDS = tl.constexpr(5)
+
+
+@triton.jit(do_not_specialize=["length"])
+def _attention_kernel(
+    table: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    length: int,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A tile reads older keys from the cache and its chunk's from `qkv`, and stores its own. Grid: (HEADS, tiles)."""
+    WIDTH: tl.constexpr = HEADS * SIZE
+    head, entry = tl.program_id(0), table + tl.program_id(1) * _FIELDS
+    slot, start, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    offset = tl.load(entry + 4)
+    if count == 0:
+        return
+    t, d = tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    qkv += first.to(tl.int64) * (3 * WIDTH) + head * SIZE + t * (3 * WIDTH) + d
+    cached = (slot.to(tl.int64) * HEADS + head) * length * SIZE + t * SIZE + d
+    own = (offset + t < count) & (d < SIZE)
+    q = tl.load(qkv + offset * (3 * WIDTH), own, 0.0)
+
+    y, peak, total = tl.zeros(q.shape, tl.float32), tl.full((TILE,), -1e30, tl.float32), tl.zeros((TILE,), tl.float32)
+    for key in range(0, start, TILE):
+        inside = (key + t < start) & (d < SIZE)
+        k, v = tl.load(keys + cached + key * SIZE, inside, 0.0), tl.load(values + cached + key * SIZE, inside, 0.0)
+        y, peak, total = _absorb(y, peak, total, q, k, v, key + t.T < start, scale)
+    for key in range(0, offset, TILE):
+        at = qkv + key * (3 * WIDTH)
+        k, v = tl.load(at + WIDTH, d < SIZE, 0.0), tl.load(at + 2 * WIDTH, d < SIZE, 0.0)
+        y, peak, total = _absorb(y, peak, total, q, k, v, None, scale)
+    qkv += offset * (3 * WIDTH)
+    k, v = tl.load(qkv + WIDTH, own, 0.0), tl.load(qkv + 2 * WIDTH, own, 0.0)
+    y, peak, total = _absorb(y, peak, total, q, k, v, t.T <= t, scale)
+
+    tl.store(keys + cached + (start + offset) * SIZE, k, own)
+    tl.store(values + cached + (start + offset) * SIZE, v, own)
+    tl.store(out + (first + offset + t).to(tl.int64) * WIDTH + head * SIZE + d, y / total[:, None], own)
+
+
+@triton.jit
+def _absorb(
+    y: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tuple:
+    scores = tl.dot(q, k.T, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    p, decay, peak, total = softmax_step(scores, scale * LOG2_E, peak, total)
+    return tl.dot(p.to(v.dtype), v, y * decay[:, None], input_precision="ieee"), peak, total
+
+
+class Prefill:
+    """Takes up to `capacity` tokens at a call. `cache` is as for `Step`."""
+
+    def __init__(self, model: Model, cache: Tensor, capacity: int) -> None:
+        self._model, self._cache, self._capacity = model, cache, capacity
+        self._block_d = max(power_of_two(cache.shape[-1]), 16)
+        row_bytes = self._block_d * model.dtype.itemsize
+        self._tile = 64 if row_bytes <= 128 else 32 if row_bytes <= 512 else 16
+        self._tiles = min(capacity // self._tile + cache.shape[2], capacity)
+        self._inputs = cache.new_zeros(2 * capacity + self._tiles * _FIELDS.value, dtype=torch.int32)
+        self._ones, self._zeros = torch.ones_like(model.gain), torch.zeros_like(model.gain)  # the rest is folded in
+
+    def load(self, chunks: Iterable[tuple[int, int, Sequence[int]]]) -> None:
+        """Set the next call's work: (slot, tokens already there, tokens to append), with no slot twice."""
+        inputs = np.zeros(len(self._inputs), np.int32)
+        tokens, positions, table = np.split(inputs, (self._capacity, 2 * self._capacity))
+        entries, first = [], 0
+        for slot, start, ids in chunks:
+            tokens[first : first + len(ids)] = ids
+            positions[first : first + len(ids)] = np.arange(start, start + len(ids))
+            entries += [(slot, start, first, len(ids), offset) for offset in range(0, len(ids), self._tile)]
+            first += len(ids)
+        entries.sort(key=lambda entry: -entry[1] - entry[4])  # those with the most keys go first
+        table.reshape(-1, _FIELDS.value)[: len(entries)] = entries
+        self._inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
+
+    def __call__(self, out: Tensor) -> None:
+        """Writes the head's input for each packed token to the first `capacity` rows of `out`."""
+        model, eps, dtype, plain = self._model, self._model.sizes.eps, self._model.dtype, (self._ones, self._zeros)
+        tokens, positions, table = self._inputs.tensor_split((self._capacity, 2 * self._capacity))
+        update, stream = model.wte.index_select(0, tokens).to(dtype), model.wpe.index_select(0, positions)
+        for (qkv, projection, up, down), layer, scale in zip(
+            model.blocks, self._cache, model.sizes.scales, strict=True
+        ):
+            normed, stream = add_layer_norm(update, stream, *plain, eps, 0.0, dtype)
+            mixed = self._attend(F.linear(normed, qkv.weight, qkv.bias), layer, table, scale)
+            update = F.linear(mixed, projection.weight, projection.bias)
+            mlp = up.weight, up.bias, down.weight, down.bias
+            update, stream = layer_norm_gelu(update, stream, *plain, *mlp, eps, 0.0, model.sizes.gelu, dtype)
+        out[: self._capacity] = add_layer_norm(update, stream, model.gain, model.shift, eps, 0.0, out.dtype)[0]
+
+    def _attend(self, qkv: Tensor, layer: Tensor, table: Tensor, scale: float) -> Tensor:
+        _, _, heads, length, size = layer.shape
+        out = qkv.new_empty(len(qkv), heads * size)
+        _attention_kernel[(heads, self._tiles)](
+            table, qkv, *layer, out, scale, length, heads, size, self._block_d, self._tile, num_stages=2
+        )
+        return out

@@ -1,0 +1,86 @@
+"""The residual stream: its two number formats, and the kernels that begin and end it.
+
+Only LayerNorms read the stream, and they ignore its mean. So everything that is added to it is centred first (the
+weights once, as they are loaded), and a block's LayerNorm shrinks to one factor, rsqrt(mean(x^2) + eps).
+
+With few rows, many programs add to the same element. It is then an int64 in fixed point, because integer atomics give
+the same bits in any order. With many rows it is fp32, beside a copy in the weights' type for the tensor cores.
+"""
+
+import triton
+import triton.language as tl
+
+from gpt2rt_kernels.decode import overlap, rows
+
+_ONE = tl.constexpr(2.0**32)  # in fixed point, which then spans 2e9 in steps of 2e-10
+_LARGEST = tl.constexpr(2.0**24)  # of one addend, which leaves room for their sum
+NARROW_SCALE = tl.constexpr(2.0**-4)  # on the copy, so that fp16 reaches 1e6
+
+
+@triton.jit
+def to_float(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32) * (1 / _ONE) if x.dtype == tl.int64 else x
+
+
+@triton.jit
+def to_fixed(x: tl.tensor, record: tl.tensor) -> tl.tensor:
+    """Fixed point has no NaN, so a value that does not fit is noted in the row's record."""
+    fits = tl.abs(x) < _LARGEST
+    tl.store(record + rows.FAULT + tl.zeros(x.shape, tl.int32), 1, ~fits)
+    return (tl.where(fits, x, 0.0) * _ONE).to(tl.int64)
+
+
+@triton.jit
+def store(stream: tl.tensor, narrow: tl.tensor, at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(stream + at, x, mask)
+    tl.store(narrow + at, x * NARROW_SCALE, mask)
+
+
+@triton.jit
+def embed(
+    records: tl.tensor,
+    wte: tl.tensor,
+    wpe: tl.tensor,
+    stream: tl.tensor,
+    narrow: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """stream = wte[token] + wpe[position], centred. One program a row.
+
+    It is launched in the plain way, after the last step has ended, so every later kernel may read the records at once.
+    """
+    overlap.release(OVERLAP)
+    row, k = tl.program_id(0), tl.arange(0, BLOCK)
+    record = records + row * rows.WORDS
+    token, position = tl.load(record + rows.TOKEN).to(tl.int64), tl.maximum(tl.load(record + rows.POSITION), 0)
+    x = tl.load(wte + token * WIDTH + k, k < WIDTH, 0.0).to(tl.float32)
+    x += tl.load(wpe + position.to(tl.int64) * WIDTH + k, k < WIDTH, 0.0)
+    x -= tl.sum(x) / WIDTH
+    if stream.dtype.element_ty == tl.int64:
+        tl.store(stream + row * WIDTH + k, to_fixed(x, record), k < WIDTH)
+    else:
+        store(stream, narrow, row * WIDTH + k, x, k < WIDTH)
+
+
+@triton.jit
+def final_norm(
+    stream: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """out = layer_norm(stream). One program a row. The head's first weights arrive meanwhile."""
+    overlap.release(OVERLAP)
+    k = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0) * WIDTH + k, k < WIDTH
+    g, b = tl.load(gain + k, inside), tl.load(shift + k, inside)
+    overlap.wait(OVERLAP)
+    x = to_float(tl.load(stream + at, inside, 0))
+    x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)  # what rounding left of the mean
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * g + b, inside)

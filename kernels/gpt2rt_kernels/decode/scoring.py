@@ -1,0 +1,52 @@
+"""The log-probabilities of given tokens. Each tile of logits shrinks to three numbers a row before it is stored."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels import matmul
+from gpt2rt_kernels.launch import cdiv
+from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
+
+_TILING = Tiling(128, 128, 64, 8, 3, 0)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _summary_kernel(
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    n_rows: int,
+    product: tl.tuple,
+    targets: tl.tensor,
+    target_logits: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    leaders: tl.tensor,
+) -> None:
+    for tile in range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0)):
+        row, column = tile_corner(tile, n_rows, product)
+        rows, tokens = row + tl.arange(0, product.rows), column + tl.arange(0, product.columns)[None, :]
+        inside = rows < n_rows
+        target = tl.load(targets + rows, inside, -1)
+        logits = tl.where(
+            tokens < product.outputs, multiply(x_tiles, weight_tiles, tile, n_rows, product), -float("inf")
+        )
+
+        at, peak = (column // product.columns).to(tl.int64) * n_rows + rows, tl.max(logits, 1)
+        tl.store(peaks + at, peak, inside)
+        tl.store(masses + at, tl.sum(tl.exp(logits - peak[:, None]), 1), inside)
+        tl.store(leaders + at, tl.min(tl.where(logits == peak[:, None], tokens, product.outputs - 1), 1), inside)
+        here = (target >= column) & (target < column + product.columns)
+        tl.store(target_logits + rows, tl.sum(tl.where(tokens == target[:, None], logits, 0.0), 1), here)
+
+
+def score(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Under the logits `x @ head.T`, each target's log-probability and the likeliest token (the lowest on a tie)."""
+    tiling = matmul.choose_tiling(x, head, _TILING)
+    shape = cdiv(len(head), tiling.columns), len(x)
+    peaks, masses = (x.new_empty(shape, dtype=torch.float32) for _ in range(2))
+    leaders, target_logits = x.new_empty(shape, dtype=torch.int32), peaks.new_empty(len(x))
+    matmul.run(_summary_kernel, tiling, x, head, targets, target_logits, peaks, masses, leaders)
+    peak, block = peaks.max(0)
+    return target_logits - peak - (masses * (peaks - peak).exp()).sum(0).log(), leaders.gather(0, block[None])[0]
