@@ -73,6 +73,8 @@ class Engine:
         from gpt2rt.tokenizer import Tokenizer
 
         build = devices.choose_runner(device, weights, threads, backend)
+        if cache_bytes is not None:
+            options.integer(cache_bytes, "cache_bytes", 1)
         config, tensors, folder, files = read(name)
         has_tokenizer = any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json", "merges.txt"))
         if not has_tokenizer and name in hub.OFFICIAL and not os.path.isdir(name):  # noqa: PTH112
@@ -223,10 +225,10 @@ class Engine:
         rules = Rules(sampling, stop, frozenset(ends), encoder.eos, config.n_positions, self.tokenizer)
 
         n, parse_special = options.integer(n, "n", 1), options.flag(parse_special, "parse_special")
-        limits = options.integer_each(max_new_tokens, "max_new_tokens", len(prompts), 0)
-        seeds = None if seed is None else options.integer_each(seed, "seed", len(prompts))
+        limit_of = options.integer_each(max_new_tokens, "max_new_tokens", len(prompts), 0)
+        seed_of = None if seed is None else options.integer_each(seed, "seed", len(prompts))
         queue = [(encoder.prompt(prompt, f"prompt {i}", parse_special), i) for i, prompt in enumerate(prompts)]
-        length = max([1, *(min(len(ids) + limits[i], config.n_positions) - 1 for ids, i in queue)])
+        length = min(max((len(ids) + limit_of(i) for ids, i in queue), default=1), config.n_positions) - 1
         self._pool.capacity(length)
         queue.sort()
 
@@ -234,8 +236,8 @@ class Engine:
             while queue:
                 ids, i = queue.pop()
                 for sample in range(n):
-                    seed = options.sample_seed(seeds[i] if seeds else None, sample) if sampling.temperature else 0
-                    yield Draft(i * n + sample, ids, limits[i], seed, rules)
+                    seed = options.sample_seed(seed_of(i) if seed_of else None, sample) if sampling.temperature else 0
+                    yield Draft(i * n + sample, ids, limit_of(i), seed, rules)
 
         return _Call(drafts(), len(prompts) * n, length)
 

@@ -44,7 +44,7 @@ def choose_runner(device: Any, weights: str, threads: int | None = None, backend
 @functools.cache
 def gpu_present() -> bool:
     """Whether PyTorch has a CUDA GPU. It is imported to ask only if NVIDIA's driver sees one."""
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         try:
             driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
@@ -90,12 +90,17 @@ def _choose_with_torch(name: str, weights: str, backend: Any) -> Build:
         if (device.index or 0) >= count:
             raise ValueError(f"device {name!r} is not available: PyTorch sees {count} {device.type} devices here")
     probe = torch.empty(1, device=device)  # its device has an index, which the thread's current one cannot change
+    with_triton = uses_triton(backend, probe)
 
-    if uses_triton(backend, probe):
-        from gpt2rt.engine.cuda import CudaRunner
+    def build(config: GPT2Config, tensors: Mapping[str, Any], files: Sequence[Path]) -> Runner:
+        if with_triton:
+            from gpt2rt.engine.cuda import CudaRunner, obstacle
 
-        return lambda config, tensors, _: CudaRunner(config, tensors, weights=weights, device=probe.device)
+            if uses_triton(backend, probe, obstacle(config)):
+                return CudaRunner(config, tensors, weights=weights, device=probe.device)
 
-    from gpt2rt.engine.pytorch import TorchRunner
+        from gpt2rt.engine.pytorch import TorchRunner
 
-    return lambda config, tensors, _: TorchRunner(config, tensors, weights=weights, device=probe.device)
+        return TorchRunner(config, tensors, weights=weights, device=probe.device)
+
+    return build

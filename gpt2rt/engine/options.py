@@ -3,14 +3,16 @@
 import math
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
 
 from gpt2rt.engine.inputs import as_list
 from gpt2rt.engine.sampling import Sampling, noise_key
 
-_COLDEST = 1e-6  # a lower temperature separates only logits that differ by rounding, and could overflow fp32
+# Logits are scaled by no more than this, which keeps them inside fp32. A colder temperature would separate only those
+# that differ by rounding.
+_EXTREME = 1e6
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
@@ -22,16 +24,17 @@ def integer(value: Any, name: str, least: int | None = None) -> int:
     return number
 
 
-def integer_each(value: Any, name: str, count: int, least: int | None = None) -> list[int]:
-    """One integer for all `count` prompts, or one for each."""
+def integer_each(value: Any, name: str, count: int, least: int | None = None) -> Callable[[int], int]:
+    """From a prompt's index to its value, given one integer for all `count` prompts or one for each."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str) or not isinstance(value, Iterable):
-        return [integer(value, name, least)] * count
+        number = integer(value, name, least)
+        return lambda _: number
     values = as_list(value, name)
     if len(values) != count:
         raise ValueError(f"{name} has {len(values)} entries for {count} prompts: give one integer, or one for each")
-    return [integer(entry, name, least) for entry in values]
+    return [integer(entry, name, least) for entry in values].__getitem__
 
 
 def flag(value: Any, name: str) -> bool:
@@ -48,10 +51,11 @@ def sampling(temperature: Any, top_k: Any, top_p: Any, repetition_penalty: Any, 
         raise ValueError(f"temperature must be 0 (greedy) or more, not {temperature}")
     if not 0 <= top_p <= 1:
         raise ValueError(f"top_p must be between 0 and 1, not {top_p}")
-    if penalty <= 0:
-        raise ValueError(f"repetition_penalty must be above 0 (1 is none), not {penalty}")
-    if temperature < _COLDEST:
+    if not 1 / _EXTREME <= penalty <= _EXTREME:
+        raise ValueError(f"repetition_penalty must be between 1e-6 and 1e6 (1 is none), not {penalty}")
+    if temperature < 1 / _EXTREME:
         return Sampling(repetition_penalty=penalty)
+    temperature = min(temperature, _EXTREME**2)
     if top_p * vocab_size < 1:  # the likeliest token alone holds more than that
         return Sampling(temperature, 1, 1.0, penalty)
     return Sampling(temperature, top_k if top_k < vocab_size else 0, top_p, penalty)

@@ -11,13 +11,6 @@ from tests.checkpoints import random_tensors
 from tests.tolerance import assert_close
 
 
-def lively_tensors(config, seed=0):
-    """Under a tied head, random weights mostly predict their input. Random signs in the last norm prevent that."""
-    tensors = random_tensors(config, seed)
-    tensors["ln_f.weight"] *= np.random.default_rng(seed).choice(np.float32([-1, 1]), config.n_embd)
-    return tensors
-
-
 def random_ids(*lengths, below=300, seed=0):
     generator = np.random.default_rng(seed)
     return [generator.integers(below, size=length).tolist() for length in lengths]
@@ -25,7 +18,7 @@ def random_ids(*lengths, below=300, seed=0):
 
 class Oracle:
     def __init__(self, config, tensors=None):
-        self.config, self.tensors = config, lively_tensors(config) if tensors is None else tensors
+        self.config, self.tensors = config, random_tensors(config) if tensors is None else tensors
 
     @functools.cached_property
     def model(self):

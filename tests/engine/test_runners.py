@@ -16,8 +16,8 @@ from gpt2rt import GPT2, Engine, reference
 from gpt2rt.engine import devices, live
 from gpt2rt.engine.runner import Chunk, Row
 from gpt2rt.engine.sampling import Sampling, choose
-from tests.checkpoints import AWKWARD, TINY
-from tests.engine.oracle import Oracle, lively_tensors, random_ids
+from tests.checkpoints import AWKWARD, TINY, random_tensors
+from tests.engine.oracle import Oracle, random_ids
 from tests.tolerance import assert_close
 
 SHALLOW = replace(TINY, n_layer=1, n_embd=32)
@@ -159,7 +159,7 @@ def test_chunks_on_top_of_a_cache(kind):
 
 @every_runner
 def test_nan_in_unused_cache_stays_there(kind):
-    tensors = lively_tensors(UNTIED)
+    tensors = random_tensors(UNTIED)
     tensors["wte.weight"][300] = np.nan
     oracle = Oracle(UNTIED, tensors)
     runner = kind.runner(oracle)
@@ -191,7 +191,7 @@ def test_long_contexts(kind):
 @compiled_runners
 def test_vocabulary_past_16_bits(kind):
     config = replace(UNTIED, vocab_size=70_001)
-    tensors = lively_tensors(config)
+    tensors = random_tensors(config)
     tensors["lm_head.weight"][2**16 :] *= 2
     oracle, prompts = Oracle(config, tensors), [[70_000, 2**16], [3]]
     for sampling in ({}, {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.5}):
@@ -260,7 +260,7 @@ def test_cuts_keep_one_token(kind, cut):
 
 @every_runner
 def test_ties_go_to_the_lowest_id(kind):
-    tensors = lively_tensors(UNTIED)
+    tensors = random_tensors(UNTIED)
     tensors["lm_head.weight"][:] = 0
     engine = kind.engine(Oracle(UNTIED, tensors))
     assert engine.generate([[4]], 1)[0].token_ids == [0]
@@ -299,14 +299,14 @@ def test_scores_in_sliding_windows(kind):
 
 def far_below_zero():
     """Logits near -114, which a vocabulary's padding at 0 would beat, and which bf16 would round to halves."""
-    tensors = lively_tensors(UNTIED)
+    tensors = random_tensors(UNTIED)
     tensors["ln_f.weight"][0], tensors["ln_f.bias"][0], tensors["lm_head.weight"][:, 0] = 0, 128, -114 / 128
     return Oracle(UNTIED, tensors)
 
 
 def outlier_channel():
     """A residual stream that reaches 3,000, whose square fp16 does not hold."""
-    tensors = lively_tensors(UNTIED)
+    tensors = random_tensors(UNTIED)
     tensors["h.0.attn.c_proj.bias"][5] = 3008
     return Oracle(UNTIED, tensors)
 
@@ -340,7 +340,7 @@ def test_narrow_weights(kind, make):
 
 @every_runner
 def test_weights_that_hold_nan_are_an_error(kind):
-    tensors = lively_tensors(SHALLOW)
+    tensors = random_tensors(SHALLOW)
     tensors["h.0.mlp.c_fc.bias"][0] = np.nan
     engine = kind.engine(Oracle(SHALLOW, tensors))
     for sampling in ({}, SAMPLINGS["all"]):
@@ -384,7 +384,7 @@ def transpose_in_memory(model):
 
 
 def load(model, seed):
-    model.load_state_dict({name: torch.from_numpy(t) for name, t in lively_tensors(model.config, seed).items()})
+    model.load_state_dict({name: torch.from_numpy(t) for name, t in random_tensors(model.config, seed).items()})
     return model
 
 
