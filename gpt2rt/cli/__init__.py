@@ -23,6 +23,8 @@ COMMANDS = (
     "plot",
     "export",
     "train-tokenizer",
+    "eval",
+    "overlap",
 )
 
 
@@ -61,7 +63,8 @@ def _run(arguments: list[str]) -> int:
     chosen = arguments[:1] if arguments and arguments[0] in COMMANDS else []
     for name in chosen or COMMANDS:
         function = name.replace("-", "_")
-        app.command(name)(getattr(import_module(f"gpt2rt.cli.{function}"), function))
+        module = import_module(f"gpt2rt.cli.{function}")
+        app.command(name, cls=getattr(module, "Command", None))(getattr(module, function))
 
     command = typer.main.get_command(app)
     try:

@@ -1,0 +1,121 @@
+"""The four ways to get the model's answer to a batch of requests."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+
+import numpy as np
+import xxhash
+
+from gpt2rt.engine import Score
+from gpt2rt.engine.api import Progress
+from gpt2rt.evaluate.model import Model
+from gpt2rt.evaluate.prompts import Request
+from gpt2rt.tasks.task import Choice, Cloze, Generation, Outcome, Scoring, Task
+
+_BARE_CONTEXT = "Answer:"  # what GPT-3 compares a candidate's probability with
+
+SCORINGS: dict[Scoring, str] = {
+    "sum": "total log-probability",
+    "mean": "mean log-probability per token",
+    "characters": "log-probability per character",
+    "unconditional": f"log-probability, less that after only {_BARE_CONTEXT!r}",
+}
+
+
+def answer(task: Task, model: Model, requests: Sequence[Request], seed: int, progress: Progress) -> list[Outcome]:
+    if isinstance(task.method, Generation):
+        return _write(task.method, model, requests, seed, progress)
+    scores = iter(model.engine.score([pair for request in requests for pair in request.pairs], progress=progress))
+    if isinstance(task.method, Cloze):
+        pairs = zip(requests, scores, strict=True)
+        return [
+            Outcome(request.example, _greedy_text(model, score), [score.logprob], score) for request, score in pairs
+        ]
+    scoring = task.method.scoring if isinstance(task.method, Choice) else "mean"
+    values = _compared(scoring, model, requests, scores)
+    rows = [list(islice(values, len(request.pairs))) for request in requests]
+    return [Outcome(request.example, int(np.argmax(row)), row) for request, row in zip(requests, rows, strict=True)]
+
+
+def _compared(scoring: Scoring, model: Model, requests: Sequence[Request], scores: Iterator[Score]) -> Iterator[float]:
+    candidates = [continuation for request in requests for _, continuation in request.prompt.pairs]
+    if scoring == "unconditional":
+        distinct = list(dict.fromkeys(candidates))
+        bare = dict(zip(distinct, model.engine.score([(_BARE_CONTEXT, text) for text in distinct]), strict=True))
+    for candidate, score in zip(candidates, scores, strict=True):
+        match scoring:
+            case "sum":
+                yield score.logprob
+            case "mean":
+                yield score.logprob / len(score.token_ids)
+            case "characters":
+                yield score.logprob / max(len(candidate.removeprefix(" ")), 1)
+            case "unconditional":
+                yield score.logprob - bare[candidate].logprob
+
+
+def _greedy_text(model: Model, score: Score) -> str:
+    """The likeliest tokens up to the first wrong one. Those after it follow the true text, and not the model's own."""
+    pairs = enumerate(zip(score.greedy_ids, score.token_ids, strict=True), start=1)
+    end = next((count for count, (ours, true) in pairs if ours != true), len(score.token_ids))
+    return model.tokenizer.decode(score.greedy_ids[:end]).removeprefix(" ")
+
+
+def _write(
+    method: Generation, model: Model, requests: Sequence[Request], seed: int, progress: Progress
+) -> list[Outcome]:
+    prompts = [request.pairs[0][0] for request in requests]
+    completions = model.engine.generate(
+        prompts,
+        method.max_tokens,
+        temperature=0.0 if method.top_k == 1 else 1.0,
+        top_k=method.top_k,
+        seed=[xxhash.xxh3_64_intdigest(prompt.tobytes(), seed) for prompt in prompts],
+        stop=method.stop,
+        progress=progress,
+    )
+    return [
+        Outcome(request.example, method.trim(completion.text), [math.fsum(completion.logprobs)])
+        for request, completion in zip(requests, completions, strict=True)
+    ]
+
+
+def stop_word_filter(method: Cloze, model: Model) -> Callable[[Sequence[Request], Sequence[Outcome]], list[Outcome]]:
+    """A function that answers again, with stop words barred, the requests whose answer began with one."""
+    words = [model.tokenizer.encode_ordinary(f" {word}") for word in method.stop_words]
+    barred = {ids[0] for ids in words if len(ids) == 1}
+    engine = cache(lambda: model.without(barred))
+
+    def run(requests: Sequence[Request], outcomes: Sequence[Outcome]) -> list[Outcome]:
+        results = list(outcomes)
+        stopped = {i: o.score for i, o in enumerate(outcomes) if o.score and o.score.greedy_ids[0] in barred}
+        pairs = [(context, target[:1]) for index in stopped for context, target in requests[index].pairs]
+        for (index, old), new in zip(stopped.items(), engine().score(pairs) if pairs else [], strict=True):
+            greedy = new.greedy_ids + old.greedy_ids[1:]
+            score = replace(old, greedy_ids=greedy, is_greedy=greedy == old.token_ids)
+            results[index] = replace(outcomes[index], prediction=_greedy_text(model, score), score=score)
+        return results
+
+    return run
+
+
+def apply_threshold(outcomes: Sequence[Outcome]) -> None:
+    """Label the even items by the threshold that suits the odd ones best, and the reverse: none sees its own label."""
+    for judged, others in ((outcomes[::2], outcomes[1::2]), (outcomes[1::2], outcomes[::2])):
+        threshold = _best_threshold(others)
+        for outcome in judged:
+            outcome.prediction = int(outcome.values[0] > threshold)
+
+
+def _best_threshold(outcomes: Sequence[Outcome]) -> float:
+    """The cut between two neighbouring values that has the highest Matthews correlation."""
+    if len(outcomes) < 2:
+        return -math.inf
+    values, labels = np.array(sorted((outcome.values[0], outcome.example.label) for outcome in outcomes)).T
+    n, below = len(values), np.arange(1, len(values))
+    correlations = (below * labels.mean() - labels.cumsum()[:-1]) / np.sqrt(below * (n - below))  # but for a factor
+    cut = int(np.argmax(correlations))
+    return float(values[cut : cut + 2].mean())

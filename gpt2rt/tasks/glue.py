@@ -1,0 +1,58 @@
+"""The tasks of GLUE (Wang et al. 2018) for which the GPT-1 paper has a zero-shot heuristic."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gpt2rt.tasks import reading, tallies
+from gpt2rt.tasks.metrics import classification
+from gpt2rt.tasks.task import Choice, Example, Outcome, Prompt, Task, Threshold, choose, gpt1_paper
+
+_SENTIMENTS = ("negative", "positive")
+
+
+def _sentences(path: Path, labels: Sequence[str], headerless: Sequence[str] = ()) -> Iterator[Example]:
+    for record in reading.rows(path, ("sentence",), headerless):
+        yield Example(record, {"sentence": reading.text(record, "sentence")}, reading.label(record, "label", labels))
+
+
+def _correlation(outcomes: Sequence[Outcome]) -> dict[str, tallies.Tally]:
+    tally = tallies.matthews((o.prediction for o in outcomes), (o.example.label for o in outcomes))
+    return {"matthews": tally} | classification(outcomes)
+
+
+_COLA_AS_QUESTION = Task(
+    name="cola",
+    title="CoLA",
+    format="the official TSV, with no header; a table or records with sentence and label",
+    home="https://nyu-mll.github.io/CoLA/",
+    protocol="The sentence and 'Is this sentence grammatical?', then 'no' or 'yes'.",
+    read=lambda path: _sentences(path, ("unacceptable", "acceptable"), ("source", "label", "mark", "sentence")),
+    template=lambda example: choose(f"{example.fields['sentence']}\nIs this sentence grammatical?", ("no", "yes")),
+    method=Choice(),
+    metrics=_correlation,
+    published=gpt1_paper("matthews", 0.454),
+)
+
+TASKS = (
+    replace(
+        _COLA_AS_QUESTION,
+        protocol="A sentence is acceptable if its mean log-probability per token passes a threshold. The threshold for "
+        "the odd items is the best one for the even items, and the reverse.",
+        template=lambda example: Prompt([("", example.fields["sentence"])]),
+        method=Threshold(),
+        with_shots=_COLA_AS_QUESTION,
+    ),
+    Task(
+        name="sst2",
+        title="SST-2",
+        format="a table or records with sentence and label",
+        home="https://gluebenchmark.com/tasks",
+        protocol="The sentence and 'very', then 'negative' or 'positive'.",
+        read=lambda path: _sentences(path, _SENTIMENTS),
+        template=lambda example: choose(f"{example.fields['sentence']} very", _SENTIMENTS),
+        method=Choice(),
+        metrics=classification,
+        separator="\n",
+    ),
+)

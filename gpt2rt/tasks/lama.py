@@ -1,0 +1,107 @@
+"""LAMA (Petroni et al. 2019): facts as triples, each worded by the manual template of its relation."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpt2rt.records import Record, read_records
+from gpt2rt.tasks import reading
+from gpt2rt.tasks.tallies import Tally, mean, ratio
+from gpt2rt.tasks.task import Cloze, Example, Outcome, Prompt, Published, Skipped, Task, choose
+
+RELATIONS = "relations.jsonl"
+
+
+def read(path: Path, relations: Path | None = None) -> Iterator[Example | Skipped]:
+    """One relation's file, or a folder of them in LAMA's layout (P19.jsonl) or in P-tuning's (P19/test.jsonl)."""
+    templates = functools.cache(lambda: _read_templates(relations or _find_relations(path)))
+    for file in _files(path):
+        commonest = _commonest_answers(file.with_name("train.jsonl"))
+        for record in read_records(file):
+            relation, subject, answer = _triple(record)
+            if relations is None and reading.has(record, "template"):
+                template = _template(record)
+            elif (template := templates().get(relation, "")) == "":
+                raise record.error(f"the relation {relation!r} has no template in {relations or RELATIONS}")
+            if template.index("[Y]") < template.index("[X]"):
+                yield Skipped("the template has its object before its subject")
+            else:
+                fields = {"subject": subject, "template": template, "commonest": commonest.get(relation)}
+                yield Example(record, fields, answers=(answer,), group=f"{relation} {subject}", subset=relation)
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if not (files := sorted(path.rglob("test.jsonl")) or sorted(path.glob("P*.jsonl"))):
+        raise ValueError(f"{path} holds no test.jsonl, and no file such as P19.jsonl")
+    return files
+
+
+def _triple(record: Record) -> tuple[str, str, str]:
+    relation, subject, answer = (reading.text(record, name) for name in ("predicate_id", "sub_label", "obj_label"))
+    return relation, subject, answer
+
+
+def _find_relations(path: Path) -> Path:
+    for folder in (path.absolute(), *path.absolute().parents):
+        if (folder / RELATIONS).is_file():
+            return folder / RELATIONS
+    raise ValueError(f"LAMA's templates are in {RELATIONS}, which is in no folder above {path}: give --relations")
+
+
+def _read_templates(path: Path) -> dict[str, str]:
+    return {reading.text(record, "relation"): _template(record) for record in read_records(path)}
+
+
+def _template(record: Record) -> str:
+    template = reading.text(record, "template")
+    if "[X]" not in template or "[Y]" not in template:
+        raise record.error(f"the template {template!r} must hold [X] and [Y]")
+    return template
+
+
+def _commonest_answers(train: Path) -> dict[str, str]:
+    triples = map(_triple, read_records(train)) if train.is_file() else ()
+    counts = Counter((relation, answer) for relation, _, answer in triples)
+    return dict(pair for pair, _ in reversed(counts.most_common()))
+
+
+def template(example: Example) -> Prompt:
+    opening = example.fields["template"].partition("[Y]")[0].rstrip()
+    return choose(opening.replace("[X]", example.fields["subject"]), example.answers)
+
+
+def metrics(outcomes: Sequence[Outcome]) -> dict[str, Tally]:
+    examples = [outcome.example for outcome in outcomes]
+    hits = [bool(outcome.score and outcome.score.is_greedy) for outcome in outcomes]
+    tallies = {"accuracy": mean(hits)}
+    if len(sizes := Counter(example.subset for example in examples)) > 1:
+        weights = [1 / sizes[example.subset] for example in examples]
+        tallies["accuracy_mean_of_relations"] = ratio((hit * w, w) for hit, w in zip(hits, weights, strict=True))
+    if all(example.fields["commonest"] for example in examples):
+        tallies["accuracy_commonest"] = mean(example.fields["commonest"] in example.answers for example in examples)
+    return tallies
+
+
+TASKS = (
+    Task(
+        name="lama",
+        title="LAMA",
+        format=f"records with predicate_id, sub_label and obj_label, or a folder of them; {RELATIONS} above it",
+        home="https://github.com/facebookresearch/LAMA",
+        protocol="The manual template up to the object, which must be one token after a space. The whole vocabulary "
+        "competes. The commonest answer is that of the train.jsonl beside the data.",
+        read=read,
+        companion="relations",
+        template=template,
+        method=Cloze(one_token=True),
+        metrics=metrics,
+        separator=".\n",
+        published=tuple(
+            Published("accuracy", value, model, "Liu et al. 2021, all 41 relations")
+            for model, value in (("GPT-2 355M", 0.203), ("GPT-2 1.5B", 0.228))
+        ),
+    ),
+)

@@ -1,0 +1,142 @@
+"""What the readers share: telling formats apart, and taking checked values from records."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpt2rt.records import Record, is_parquet, read_records
+from gpt2rt.tasks.tables import read_table
+from gpt2rt.textfiles import open_text
+
+_HIDDEN_LABELS = (None, "", -1, "-1")
+
+
+def suffix(path: Path) -> str:
+    """The one that tells the format, which is not that of the compression."""
+    return Path(re.sub(r"\.(gz|xz)$", "", path.name.lower())).suffix
+
+
+def named_as_records(path: Path) -> bool:
+    return suffix(path) in (".json", ".jsonl", ".ndjson") or is_parquet(path)
+
+
+def holds_records(path: Path) -> bool:
+    """Whether this is JSON or Parquet, as the hub's copies are, and not a data set's own text format."""
+    if named_as_records(path):
+        return True
+    if not path.is_file():  # a pipe can be read only once
+        return not suffix(path)
+    with open_text(path) as file:
+        return bool(re.match(r'\s*(\[\s*)?\{\s*"', file.read(4096)))
+
+
+def rows(path: Path, columns: Collection[str], headerless: Sequence[str] = ()) -> Iterator[Record]:
+    """The records of a JSONL or Parquet file, or of a table that has these `columns`."""
+    return read_records(path) if holds_records(path) else read_table(path, columns, headerless)
+
+
+def documents(path: Path) -> Iterator[Record]:
+    """The records of a file that may also be one JSON object over many lines."""
+    if path.is_file() and not is_parquet(path):
+        with open_text(path) as file:
+            head = file.read(4096)
+            if re.match(r"\s*\{\s*\n", head):
+                try:
+                    return iter([Record(json.loads(head + file.read(), strict=False), path, "line", 1)])
+                except json.JSONDecodeError as error:
+                    raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    return read_records(path)
+
+
+def lines(path: Path) -> Iterator[Record]:
+    """Each line that is not blank, as a record with the field `text`."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            if line.strip():
+                yield Record({"text": line.strip()}, path, "line", number)
+
+
+def parallel_lines(
+    first: Path, second: Path, read: Callable[[Path], Iterator[Record]] = lines
+) -> Iterator[tuple[Record, Record]]:
+    """The lines of two files that answer each other, one by one."""
+    left, right = list(read(first)), list(read(second))
+    if len(left) != len(right):
+        raise ValueError(f"{first} has {len(left):,} lines of text, but {second} has {len(right):,}")
+    return zip(left, right, strict=True)
+
+
+def sibling(path: Path, swaps: Sequence[tuple[str, str]], what: str) -> Path:
+    """The file whose name is that of `path`, with the last match of one pattern replaced."""
+    for old, new in swaps:
+        name, found = re.subn(rf"(.*)(?<![a-z]){old}(?![a-z])", rf"\g<1>{new}", path.name)
+        if found and path.with_name(name).is_file():
+            return path.with_name(name)
+    raise ValueError(f"{path} is plain text, so its {what} must be in a second file: give --references")
+
+
+def has(record: Record, name: str) -> bool:
+    return any(key.strip().casefold() == name.casefold() for key in record.fields)
+
+
+def text(record: Record, name: str) -> str:
+    """A field's text, stripped, which must not be empty. A number counts as text."""
+    value = record.get(name)
+    if type(value) not in (int, float):
+        value = record.get(name, str)
+    if not (value := str(value).replace("\r\n", "\n").strip()):
+        raise record.error(f"{name!r} is empty")
+    return value
+
+
+def texts(record: Record, name: str, least: int = 1) -> tuple[str, ...]:
+    """A list of texts, of which some may be empty. One text alone is a list of one."""
+    values = record.get(name) if isinstance(record.get(name), list) else [text(record, name)]
+    if len(values) < least or not all(type(value) in (str, int, float) for value in values):
+        raise record.error(f"{name!r} must be a list of {least} or more texts, not {_shown(values)}")
+    if not any(stripped := tuple(str(value).strip() for value in values)):
+        raise record.error(f"{name!r} is empty")
+    return stripped
+
+
+def label(record: Record, name: str, names: Sequence[str], *, numbered: bool = True) -> int | None:
+    """Which of `names` a field holds, by name or else by its number from 0. None where a test set hides it."""
+    value = record.get(name) if has(record, name) else None
+    spelled = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    numbers = [str(number) for number in range(len(names))] if numbered else []
+    for known, key in ((names, spelled), ([n.casefold() for n in names], spelled.casefold()), (numbers, spelled)):
+        if value is not None and key in known:
+            return list(known).index(key)
+    if value in _HIDDEN_LABELS:
+        return None
+    raise record.error(f"{name!r} must be one of {', '.join(names)}, not {_shown(value)}")
+
+
+def numbers(count: int, first: int = 0) -> list[str]:
+    return [str(number) for number in range(first, first + count)]
+
+
+def inner(record: Record, name: str) -> Record:
+    """The object in a field, as a record from the same place."""
+    return record._replace(fields=record.get(name, dict))
+
+
+def inner_list(record: Record, name: str) -> list[Record]:
+    values = record.get(name, list)
+    if not all(isinstance(value, dict) for value in values):
+        raise record.error(f"{name!r} must be a list of objects, not {_shown(values)}")
+    return [record._replace(fields=value) for value in values]
+
+
+def zipped(record: Record, **lists: str) -> list[Record]:
+    """Fields that are lists of one length, as a record for each place in them, with the names of the keywords."""
+    columns = [record.get(name, list) for name in lists.values()]
+    if len({len(column) for column in columns}) > 1:
+        raise record.error(f"{', '.join(map(repr, lists.values()))} must be lists of one length")
+    return [record._replace(fields=dict(zip(lists, row, strict=True))) for row in zip(*columns, strict=True)]
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=repr, ensure_ascii=False)[:60]

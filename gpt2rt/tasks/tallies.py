@@ -1,0 +1,74 @@
+"""A metric as a formula of sums over items, which gives every metric its standard error by one method."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    value: float
+    stderr: float  # NaN where the items are too few to tell
+
+
+class Tally(NamedTuple):
+    rows: Sequence[Sequence[float]]  # one for each item
+    formula: Callable[..., float]  # takes the sum of each column
+
+    def estimate(self, groups: Sequence[Hashable] | None = None) -> Estimate:
+        """The value, and its standard error by the jackknife, which for a plain mean is the textbook one.
+
+        Items of one group, such as the questions on one passage, are not independent, so they are left out together.
+        """
+        rows = np.array(self.rows, float)
+        if groups is not None:
+            numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+            items, rows = rows, np.zeros((len(numbers), rows.shape[1]))
+            np.add.at(rows, [numbers[group] for group in groups], items)
+        total = rows.sum(axis=0)
+        with np.errstate(all="ignore"):
+            value = float(self.formula(*total))
+            if len(rows) < 2:
+                return Estimate(value, math.nan)
+            partial = np.array([self.formula(*rest) for rest in total - rows])
+            return Estimate(value, math.sqrt((len(rows) - 1) * partial.var()))
+
+
+def ratio(pairs: Iterable[tuple[float, float]]) -> Tally:
+    return Tally(list(pairs), np.divide)
+
+
+def mean(values: Iterable[float]) -> Tally:
+    return ratio((value, 1) for value in values)
+
+
+def perplexity(logprobs: Iterable[float], units: Iterable[float]) -> Tally:
+    return Tally(list(zip(logprobs, units, strict=True)), lambda logprob, count: np.exp(-logprob / count))
+
+
+def bits(logprobs: Iterable[float], units: Iterable[float]) -> Tally:
+    return ratio((-logprob / math.log(2), count) for logprob, count in zip(logprobs, units, strict=True))
+
+
+def f1(predictions: Iterable[int], labels: Iterable[int | None], classes: Sequence[int] = (1,)) -> Tally:
+    """The mean F1 of `classes`. One that is neither predicted nor true anywhere scores 0."""
+
+    def formula(*sums: float) -> float:
+        hits, mentions = np.reshape(sums, (-1, 2)).T
+        return np.mean(2 * hits / np.maximum(mentions, 1))
+
+    pairs = zip(predictions, labels, strict=True)
+    rows = [[n for c in classes for n in (guess == label == c, (guess == c) + (label == c))] for guess, label in pairs]
+    return Tally(rows, formula)
+
+
+def matthews(predictions: Iterable[int], labels: Iterable[int | None]) -> Tally:
+    """The correlation of two binary variables, which is 0 if either is constant."""
+
+    def formula(both: float, guesses: float, labels: float, n: float) -> float:
+        spread = guesses * (n - guesses) * labels * (n - labels)
+        return (n * both - guesses * labels) / math.sqrt(spread) if spread else 0.0
+
+    pairs = zip(predictions, labels, strict=True)
+    return Tally([(guess == label == 1, guess == 1, label == 1, 1) for guess, label in pairs], formula)

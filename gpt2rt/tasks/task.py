@@ -1,0 +1,145 @@
+"""What a task is made of. A reader gives examples, a template words them, and metrics judge the model's outcomes."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any, Literal, NamedTuple
+
+from gpt2rt.engine.results import Score
+from gpt2rt.records import Record
+from gpt2rt.tasks.detokenizers import Detokenizer
+from gpt2rt.tasks.tallies import Tally
+
+Scoring = Literal["sum", "mean", "characters", "unconditional"]
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One item of a data set, from any of its formats. It has a `label`, `answers`, or neither if they are hidden."""
+
+    record: Record  # where it came from
+    fields: dict[str, Any]
+    label: int | None = None  # the right candidate, from 0
+    answers: tuple[str, ...] = ()  # the texts that count as right
+    group: str = ""  # what it shares with its siblings, such as a passage. They are never each other's solved examples
+    subset: str = ""  # a part of the data set that has a score of its own
+
+    @property
+    def family(self) -> str:
+        """The same for siblings, and for copies of one example in different files."""
+        return self.group or repr(self.fields)
+
+
+class Skipped(NamedTuple):
+    """What a reader gives for an item that the protocol leaves out, so that it is counted."""
+
+    cause: str
+
+
+class Prompt(NamedTuple):
+    """An example in words: (context, continuation) for each candidate, or for the answer if there are no candidates."""
+
+    pairs: Sequence[tuple[str, str]]
+    document: str = ""  # goes before each context, and loses its end if the whole is too long
+
+
+def choose(context: str, candidates: Iterable[str]) -> Prompt:
+    """The usual prompt, in which each candidate follows one context after a space."""
+    return Prompt([(context, f" {candidate}") for candidate in candidates])
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The likeliest candidate wins."""
+
+    scoring: Scoring = "sum"
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The label is 1 where the text's mean log-probability passes a threshold, which is fitted on other items."""
+
+
+@dataclass(frozen=True)
+class Cloze:
+    """The answer is scored against the whole vocabulary."""
+
+    one_token: bool = False  # leave out the items whose answer is longer
+    stop_words: Collection[str] = ()  # what the filter bars as the answer's first token
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The model writes the answer."""
+
+    max_tokens: int
+    stop: tuple[str, ...] = ("\n",)
+    top_k: int = 1  # 1 is greedy
+    trim: Callable[[str], str] = str.strip
+
+
+@dataclass
+class Outcome:
+    """What the model, or a baseline, made of one example."""
+
+    example: Example
+    prediction: Any  # a label, or text
+    values: Sequence[float] = ()  # what was compared, for each candidate; or the log-probability of the one text
+    score: Score | None = None  # of a cloze's answer
+
+
+class Published(NamedTuple):
+    metric: str
+    value: float
+    model: str
+    source: str
+
+
+def gpt2_paper(metric: str, small: float | None, largest: float) -> tuple[Published, ...]:
+    sizes = (("GPT-2 124M", small), ("GPT-2 1.5B", largest))
+    return tuple(Published(metric, value, size, "Radford et al. 2019") for size, value in sizes if value is not None)
+
+
+def gpt1_paper(metric: str, value: float) -> tuple[Published, ...]:
+    return (Published(metric, value, "GPT-1, fine-tuned", "Radford et al. 2018"),)
+
+
+Template = Callable[[Example], Prompt]
+Metrics = Callable[[Sequence[Outcome]], dict[str, Tally]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    name: str
+    aliases: tuple[str, ...] = ()
+    title: str
+    format: str
+    home: str  # where the data is published
+    published: tuple[Published, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(_Entry):
+    protocol: str
+    read: Callable[..., Iterable[Example | Skipped]]  # takes a path, and the `companion` by its name
+    template: Template
+    method: Choice | Threshold | Cloze | Generation
+    metrics: Metrics  # the first is the headline
+    companion: Literal["references", "relations"] | None = None  # a second file, which `read` can often find by itself
+    rivals: Mapping[str, Template] = field(default_factory=dict)  # other wordings; a name ends the names of its metrics
+    baselines: Mapping[str, Callable[[Example, Random], Any]] = field(default_factory=dict)  # answers without a model
+    shots: int = 0  # solved examples, unless the user says otherwise
+    separator: str = "\n\n"  # after each solved example
+    from_start: bool = False  # whether the end-of-text token comes first
+    with_shots: "Task | None" = None  # takes over if there are solved examples, which this wording has no place for
+    needs: tuple[str, ...] = ()  # modules of the extra `metrics`
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTask(_Entry):
+    """Language modelling of one long text."""
+
+    read: Callable[[Path], str]
+    detokenizer: Detokenizer | None = None
+    line_end_is_word: bool = False  # as in the word-level corpora, which count it as <eos>
