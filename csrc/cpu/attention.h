@@ -1,0 +1,79 @@
+// Causal attention. The cache holds keys and values as panels, so both products run on the tiles of the linear layers.
+// A block of queries reads no key past its last one, and its scores never leave the cache.
+#pragma once
+
+#include "cpu/rowwise.h"
+#include "cpu/tiles.h"
+
+namespace gpt2rt::cpu::GPT2RT_ISA {
+
+// An fp16 cache saturates, where it would otherwise overflow.
+template <class Stored>
+GPT2RT_INLINE void store_cached(Stored* target, Floats x) {
+  store(target, std::is_same_v<Stored, Half> ? min(splat(kLargestHalf), max(splat(-kLargestHalf), x)) : x);
+}
+
+template <class Stored>
+void append(const Attention& head, Rows<Stored> keys, Rows<Stored> values) {
+  const Index size = head.head_size;
+  for (Index row = 0; row < head.count; ++row) {
+    const Index position = head.start + row;
+    Stored* key = keys[position / kPanel] + position % kPanel;
+    for (Index i = 0; i < round_up(size, kPanel); i += kLanes) {
+      store_cached(values[i / kPanel] + position * kPanel + i % kPanel, load(head.v[row], i, size, 0));
+      Stored channels[kLanes];
+      store_cached(channels, load(head.k[row], i, size, 0));
+      for (Index lane = 0; lane < std::min<Index>(kLanes, size - i); ++lane) key[(i + lane) * kPanel] = channels[lane];
+    }
+  }
+}
+
+// Replaces the first `visible` scores by their unnormalised weights, and the rest by 0. Returns 1 / their sum.
+inline float softmax(float* scores, Index visible, Index size, float scale) {
+  for (Index i = visible; i < size; ++i) scores[i] = -kInfinity;
+  const float top = largest(scores, size);
+  Floats sum{};
+  for (Index i = 0; i < size; i += kLanes) {
+    const Floats weights = exp((load(scores + i) - top) * scale);
+    store(scores + i, weights);
+    sum += weights;
+  }
+  return 1 / sum_of(sum);
+}
+
+template <class Stored>
+void attend(const Attention& head) {
+  const Index size = head.head_size;
+  const Rows<Stored> keys{reinterpret_cast<Stored*>(head.keys), size * kPanel};
+  const Rows<Stored> values{reinterpret_cast<Stored*>(head.values), head.capacity * kPanel};
+  append(head, keys, values);
+
+  const Index skipped = head.count - head.queries;
+  for (Index first = 0; first < head.queries; first += kTileRows) {
+    const Index rows = std::min<Index>(kTileRows, head.queries - first);
+    const Index length = head.start + skipped + first + rows, panels = ceil_div(length, kPanel);
+    const Lookahead next_keys{
+        reinterpret_cast<std::uintptr_t>(keys.data) + tile_panels(rows) * keys.stride * sizeof(Stored), kCacheLine};
+    run_tiles(Tile<Stored>{head.q.from(skipped + first), keys, size, next_keys, head.scores}, rows, panels);
+
+    float norms[kTileRows];
+    for (Index r = 0; r < rows; ++r)
+      norms[r] = softmax(head.scores[r], length - rows + r + 1, panels * kPanel, head.scale);
+
+    for (Index channel = 0; channel < size; channel += kGroup * kPanel) {
+      alignas(kCacheLine) float storage[kTileRows * kGroup * kPanel];
+      const Rows<float> sums{storage, kGroup * kPanel};
+      const Index channels = std::min(kGroup * kPanel, size - channel);
+      const Rows<Stored> part = values.from(channel / kPanel);
+      const Lookahead ahead{reinterpret_cast<std::uintptr_t>(part.data) + 1024, kCacheLine};
+      run_tiles(Tile<Stored>{head.scores, part, length, ahead, sums}, rows, ceil_div(channels, kPanel));
+      for (Index r = 0; r < rows; ++r) {
+        for (Index i = 0; i < channels; ++i) head.output[first + r][channel + i] = sums[r][i] * norms[r];
+      }
+    }
+  }
+}
+
+inline void attend(const Attention& head) { head.format == Format::fp16 ? attend<Half>(head) : attend<float>(head); }
+
+}  // namespace gpt2rt::cpu::GPT2RT_ISA

@@ -1,0 +1,83 @@
+// The arithmetic of the decoder, as a table with one copy for each instruction set. No kernel starts a thread.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cpu/matrix.h"
+
+namespace gpt2rt::cpu {
+
+// What becomes of a tile of sums, with its bias, while it is still in the first-level cache.
+enum class Epilogue { store, add, gelu_tanh, gelu_erf };
+
+// output = epilogue(input @ matrix.T + bias). Padded outputs are written too.
+struct Product {
+  const Matrix& matrix;
+  const float* bias;  // may be null
+  Epilogue epilogue;
+  Rows<float> output;
+  Rows<const float> input;
+  Rows<const std::int16_t> quantized;  // what an int8 matrix reads instead
+  const float* scales;                 // one for each row of `quantized`
+};
+
+// One head of one sequence: appends `count` keys and values to the cache, then attends from the last `queries`.
+struct Attention {
+  Format format;      // of the cache: fp32 or fp16
+  std::byte* keys;    // panels of 16 positions, head_size deep
+  std::byte* values;  // panels of 16 channels, capacity deep
+  Index capacity;
+  Index head_size;
+  float scale;
+  Index start;  // tokens in the cache already
+  Index count;
+  Index queries;
+  Rows<const float> q, k, v;  // `count` rows each
+  Rows<float> output;         // `queries` rows
+  Rows<float> scores;         // scratch: kMaxTileRows rows of `capacity`
+};
+
+inline constexpr Index kMaxTileRows = 6;
+
+struct Peak {
+  float value;
+  Index index;  // the first, on a tie
+};
+
+struct Kernels {
+  const char* name;
+
+  // Fills a panel. Input i is column columns[i] of the tensor, or zero if that is negative. False unless all is finite.
+  bool (*pack)(const Tensor& source, std::span<const std::int32_t> columns, const Matrix& matrix, Index panel);
+  // The weights of one output of an fp32 or fp16 matrix.
+  void (*unpack)(const Matrix& matrix, Index output, float* weights);
+
+  // One group of panels, for the rows [first, first + count). A row's result does not depend on the other rows.
+  void (*multiply)(const Product& product, Index group, Index first, Index count);
+  void (*attend)(const Attention& head);
+
+  void (*layer_norm)(const float* x, Index size, const float* gain, const float* shift, float epsilon, float* y);
+  // Rounds to 16-bit integers, padded with zeros to whole blocks, and returns their scale.
+  float (*quantize)(const float* x, Index size, std::int16_t* y);
+  Peak (*peak)(const float* x, Index size);
+  // The sum of exp((x - top) * scale) over the x that are at least `floor`.
+  float (*mass)(const float* x, Index size, float top, float scale, float floor);
+};
+
+extern const Kernels kPortableKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels;
+#endif
+
+// The tables that this processor can run, fastest first.
+inline std::vector<const Kernels*> supported_kernels() {
+#ifdef __x86_64__
+  // Every processor with these two has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {&kAvx2Kernels, &kPortableKernels};
+#endif
+  return {&kPortableKernels};
+}
+
+}  // namespace gpt2rt::cpu

@@ -1,0 +1,73 @@
+// Linear layers. A step of few rows is bound by reading the weights, and a prefill by multiplying.
+//
+// Group g of G is the panels g, G + g, 2G + g and 3G + g. So a thread that takes groups in order reads four unbroken
+// streams, and can prefetch straight across the end of a task.
+#pragma once
+
+#include "cpu/tiles.h"
+
+namespace gpt2rt::cpu::GPT2RT_ISA {
+
+inline constexpr Index kStreamAhead = 4096;  // bytes in flight, over all of a tile's panels
+
+// Turns one panel's sums, for the rows from `first`, into output.
+inline void finish(const Product& product, Rows<const float> sums, Index panel, Index first, Index rows) {
+  const bool scaled = product.matrix.format == Format::int8;
+  for (Index r = 0; r < rows; ++r) {
+    const Floats scale = splat(scaled ? product.scales[first + r] : 1.f);
+    GPT2RT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Index column = panel * kPanel + v * kLanes;
+      float* output = product.output[first + r] + column;
+      Floats y = fma(load(sums[r] + v * kLanes), scale, product.bias ? load(product.bias + column) : Floats{});
+      if (product.epilogue == Epilogue::add) y += load(output);
+      if (product.epilogue == Epilogue::gelu_tanh) y = gelu_tanh(y);
+      if (product.epilogue == Epilogue::gelu_erf) y = gelu_erf(y);
+      store(output, y);
+    }
+  }
+}
+
+template <class Weight>
+void multiply(const Product& product, Rows<const InputOf<Weight>> input, Index group, Index first, Index count) {
+  const Matrix& matrix = product.matrix;
+  const Index groups = matrix.groups(), bytes = matrix.panel_bytes();
+  const Rows<const Weight> panels{reinterpret_cast<const Weight*>(matrix.panel(group)),
+                                  groups * bytes / kSizeOf<Weight>};
+  const auto address = reinterpret_cast<std::uintptr_t>(panels.data);
+  alignas(kCacheLine) float storage[kTileRows * kGroup * kPanel];
+  const Rows<float> sums{storage, kGroup * kPanel};
+
+  if (count <= kTileRows) {
+    const Lookahead ahead{address + kStreamAhead / tile_panels(count), kCacheLine};
+    run_tiles(Tile<Weight>{input.from(first), panels, matrix.inputs, ahead, sums}, count, kGroup);
+    for (Index p = 0; p < kGroup; ++p) finish(product, sums.from(0, p * kPanel), p * groups + group, first, count);
+    return;
+  }
+
+  // A panel stays in the cache while the rows pass, and each of their tiles fetches a share of the next one.
+  const Index tiles = ceil_div(count, kTileRows);
+  for (Index p = 0; p < kGroup; ++p) {
+    const std::uintptr_t next = address + (p + 1 < kGroup ? (p + 1) * groups : 1) * bytes;
+    for (Index t = 0, row = first; t < tiles; ++t) {
+      const Index rows = count / tiles + (t < count % tiles);
+      const Lookahead ahead{next + t * bytes / tiles, ceil_div(kCacheLine, tiles)};
+      run_tiles(Tile<Weight>{input.from(row), panels.from(p), matrix.inputs, ahead, sums}, rows, 1);
+      finish(product, sums, p * groups + group, row, rows);
+      row += rows;
+    }
+  }
+}
+
+inline void multiply(const Product& product, Index group, Index first, Index count) {
+  switch (product.matrix.format) {
+    case Format::fp32:
+      return multiply<float>(product, product.input, group, first, count);
+    case Format::fp16:
+      return multiply<Half>(product, product.input, group, first, count);
+    case Format::int8:
+      return multiply<Block>(product, product.quantized, group, first, count);
+  }
+}
+
+}  // namespace gpt2rt::cpu::GPT2RT_ISA

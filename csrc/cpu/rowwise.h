@@ -1,0 +1,72 @@
+// The kernels that work along one row. Outputs must have room for a whole last vector.
+#pragma once
+
+#include "cpu/vector_math.h"
+
+namespace gpt2rt::cpu::GPT2RT_ISA {
+
+// Two passes: with a few channels in the thousands, E[x^2] - E[x]^2 would cancel.
+inline void layer_norm(const float* x, Index size, const float* gain, const float* shift, float epsilon, float* y) {
+  Floats sum{}, squares{};
+  for (Index i = 0; i < size; i += kLanes) sum += load(x, i, size, 0);
+  const float mean = sum_of(sum) / size;
+  for (Index i = 0; i < size; i += kLanes) {
+    const Floats centred = load(x, i, size, mean) - mean;
+    squares = fma(centred, centred, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_of(squares) / size + epsilon);
+  for (Index i = 0; i < size; i += kLanes) {
+    store(y + i, fma((load(x, i, size, mean) - mean) * scale, load(gain + i), load(shift + i)));
+  }
+}
+
+inline float quantize(const float* x, Index size, std::int16_t* y) {
+  Floats top = splat(1e-30f), poison{};
+  for (Index i = 0; i < size; i += kLanes) {
+    const Floats values = load(x, i, size, 0);
+    top = max(abs(values), top);
+    poison += values * 0.f;  // an integer cannot be NaN, so the scale has to be
+  }
+  const float scale = max_of(top) / INT16_MAX + sum_of(poison), inverse = 1 / scale;
+  for (Index i = 0; i < round_up(size, kBlock); i += kLanes) {
+    write(y + i, __builtin_convertvector(nearest(load(x, i, size, 0) * inverse), Shorts));
+  }
+  return scale;
+}
+
+inline float largest(const float* x, Index size) {
+  Floats even = splat(-kInfinity), odd = even;
+  for (Index i = 0; i < size; i += 2 * kLanes) {
+    even = max(load(x, i, size, -kInfinity), even);
+    odd = max(load(x, i + kLanes, size, -kInfinity), odd);
+  }
+  return max_of(max(even, odd));
+}
+
+// Only the first stretch that holds the largest value is searched for it.
+inline Peak peak(const float* x, Index size) {
+  constexpr Index kStretch = 512;
+  Peak best{-kInfinity, 0};
+  for (Index i = 0; i < size; i += kStretch) {
+    if (const float top = largest(x + i, std::min(kStretch, size - i)); top > best.value) best = {top, i};
+  }
+  while (best.value > -kInfinity && x[best.index] != best.value) ++best.index;
+  return best;
+}
+
+// Stretches are added in fp64: a lane that has met the peak would round the rest of a long vocabulary away.
+inline float mass(const float* x, Index size, float top, float scale, float floor) {
+  constexpr Index kStretch = 512;
+  double total = 0;
+  for (Index first = 0; first < size; first += kStretch) {
+    Floats sum{};
+    for (Index i = first; i < std::min(first + kStretch, size); i += kLanes) {
+      const Floats values = load(x, i, size, -kInfinity);
+      sum += Floats(Ints(exp((values - top) * scale)) & ~(values < floor));
+    }
+    total += sum_of(sum);
+  }
+  return static_cast<float>(total);
+}
+
+}  // namespace gpt2rt::cpu::GPT2RT_ISA

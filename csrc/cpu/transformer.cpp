@@ -1,0 +1,153 @@
+#include "cpu/transformer.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace gpt2rt::cpu {
+namespace {
+
+constexpr Index kRowsPerTask = 16;        // of the work along rows, so that a small batch does it without a barrier
+constexpr Index kProductRows = 96;        // of input, which stay in the second-level cache while the panels pass
+constexpr Index kLogitsBytes = 24 << 20;  // held at once
+
+}  // namespace
+
+void Transformer::forward(std::span<const Segment> segments, const KvCache& cache, const LogitsSink& sink,
+                          const Poll& poll) {
+  Index rows = 0, outputs = 0;
+  places_.clear();
+  for (const Segment& segment : segments) {
+    places_.push_back({rows, outputs});
+    rows += std::ssize(segment.tokens);
+    outputs += segment.outputs;
+  }
+  if (rows == 0) return;
+  const Layer& any = weights_.layers[0];
+  residual_ = residual_storage_.reserve(rows, any.mlp_out.matrix.padded_outputs());
+  narrow_ = narrow_storage_.reserve(rows, config_.width);
+  wide_ = wide_storage_.reserve(rows, std::max(any.qkv.matrix.padded_outputs(), any.mlp_in.matrix.padded_outputs()));
+  const Epilogue gelu = config_.exact_gelu ? Epilogue::gelu_erf : Epilogue::gelu_tanh;
+
+  embed(segments, rows);
+  for (Index i = 0; i < config_.layers(); ++i) {
+    poll();
+    const Layer& layer = weights_.layers[i];
+    const bool last = i + 1 == config_.layers();
+    normalize(layer.attention_norm, residual_, rows);
+    apply(layer.qkv, narrow_, rows, Epilogue::store, wide_);
+    attend(segments, cache, i, last);
+    if (last) {  // a token without an output has given all that it is needed for: its keys and values
+      keep_outputs(segments);
+      rows = outputs;
+    }
+    apply(layer.attention_out, narrow_, rows, Epilogue::add, residual_);
+    normalize(layer.mlp_norm, residual_, rows);
+    apply(layer.mlp_in, narrow_, rows, gelu, wide_);
+    apply(layer.mlp_out, wide_, rows, Epilogue::add, residual_);
+  }
+  head(outputs, sink, poll);
+}
+
+void Transformer::embed(std::span<const Segment> segments, Index rows) {
+  for_rows(rows, [&](Index row) {
+    const auto place = std::ranges::upper_bound(places_, row, {}, &Place::first) - 1;
+    const Segment& segment = segments[place - places_.begin()];
+    float *x = residual_[row], *position = narrow_[row];
+    kernels_.unpack(weights_.tokens, segment.tokens[row - place->first], x);
+    kernels_.unpack(weights_.positions, segment.start + row - place->first, position);
+    for (Index i = 0; i < config_.width; ++i) x[i] += position[i];
+    std::fill(x + config_.width, x + residual_.stride, 0.f);
+  });
+}
+
+void Transformer::attend(std::span<const Segment> segments, const KvCache& cache, Index layer, bool outputs_only) {
+  const Index count = std::ssize(segments), head_size = config_.head_size();
+  const Rows<float> scores = scores_.reserve(pool_.size() * kMaxTileRows, cache.capacity());
+  pool_.run(config_.heads * count, [&](Index task, int thread) {
+    const Index head = task / count, column = head * head_size;  // by head, so that every share has every length
+    const Segment& segment = segments[task % count];
+    const Place& place = places_[task % count];
+    if (segment.tokens.empty()) return;
+    kernels_.attend({
+        .format = config_.float_format(),
+        .keys = cache.keys(segment.slot, layer * config_.heads + head),
+        .values = cache.values(segment.slot, layer * config_.heads + head),
+        .capacity = cache.capacity(),
+        .head_size = head_size,
+        .scale = config_.attention_scales[layer],
+        .start = segment.start,
+        .count = std::ssize(segment.tokens),
+        .queries = outputs_only ? segment.outputs : std::ssize(segment.tokens),
+        .q = wide_.from(place.first, column),
+        .k = wide_.from(place.first, config_.width + column),
+        .v = wide_.from(place.first, 2 * config_.width + column),
+        .output = narrow_.from(outputs_only ? place.first_output : place.first, column),
+        .scores = scores.from(thread * kMaxTileRows),
+    });
+  });
+}
+
+void Transformer::keep_outputs(std::span<const Segment> segments) {
+  for (Index i = 0; i < std::ssize(segments); ++i) {
+    const Index end = places_[i].first + std::ssize(segments[i].tokens), begin = end - segments[i].outputs;
+    if (begin != places_[i].first_output)
+      std::copy(residual_[begin], residual_[end], residual_[places_[i].first_output]);
+  }
+}
+
+void Transformer::head(Index outputs, const LogitsSink& sink, const Poll& poll) {
+  const Index padded = weights_.head.matrix.padded_outputs();
+  const Index limit = std::clamp<Index>(kLogitsBytes / (padded * kSizeOf<float>), 1, kProductRows);
+  const Index passes = ceil_div(outputs, limit);
+  const auto outliers = weights_.outlier_channels;
+  for (Index pass = 0; pass < passes; ++pass) {
+    poll();
+    const Index first = outputs * pass / passes, rows = outputs * (pass + 1) / passes - first;
+    const Rows<float> logits = logits_.reserve(rows, padded);
+    normalize(weights_.final_norm, residual_.from(first), rows);
+    if (!outliers.empty()) {
+      for (Index row = 0; row < rows; ++row) {
+        for (Index i = 0; i < std::ssize(outliers); ++i) wide_[row][i] = std::exchange(narrow_[row][outliers[i]], 0.f);
+      }
+      apply(weights_.outlier_head, wide_, rows, Epilogue::store, logits);
+    }
+    apply(weights_.head, narrow_, rows, outliers.empty() ? Epilogue::store : Epilogue::add, logits);
+    pool_.run(rows,
+              [&](Index row, int thread) { sink(first + row, std::span(logits[row], config_.vocab_size), thread); });
+  }
+}
+
+// Into narrow_.
+void Transformer::normalize(const Norm& norm, Rows<const float> input, Index rows) {
+  for_rows(rows, [&](Index row) {
+    kernels_.layer_norm(input[row], config_.width, norm.gain, norm.shift, config_.epsilon, narrow_[row]);
+  });
+}
+
+void Transformer::apply(const Linear& linear, Rows<const float> input, Index rows, Epilogue epilogue,
+                        Rows<float> output) {
+  const Matrix& matrix = linear.matrix;
+  Product product{matrix, linear.bias, epilogue, output, input, {}, nullptr};
+  if (matrix.format == Format::int8) {
+    const Rows<std::int16_t> quantized = quantized_.reserve(rows, round_up(matrix.inputs, kBlock));
+    float* scales = scales_.reserve(rows);
+    for_rows(rows, [&](Index row) { scales[row] = kernels_.quantize(input[row], matrix.inputs, quantized[row]); });
+    product.quantized = quantized;
+    product.scales = scales;
+  }
+  const Index groups = matrix.groups(), blocks = ceil_div(rows, kProductRows), tiles = ceil_div(rows, kMaxTileRows);
+  pool_.run(blocks * groups, [&](Index task, int) {
+    const Index block = task / groups, first = tiles * block / blocks * kMaxTileRows;
+    kernels_.multiply(product, task % groups, first,
+                      std::min(tiles * (block + 1) / blocks * kMaxTileRows, rows) - first);
+  });
+}
+
+template <class Body>
+void Transformer::for_rows(Index rows, const Body& body) {
+  pool_.run(ceil_div(rows, kRowsPerTask), [&](Index task, int) {
+    for (Index row = task * kRowsPerTask; row < std::min((task + 1) * kRowsPerTask, rows); ++row) body(row);
+  });
+}
+
+}  // namespace gpt2rt::cpu

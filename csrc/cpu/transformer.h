@@ -1,0 +1,65 @@
+// GPT-2's forward pass over the tokens of any number of sequences at once, so that each weight is read once for all.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "cpu/kv_cache.h"
+#include "cpu/sampler.h"
+
+namespace gpt2rt::cpu {
+
+// Tokens to append to a slot that holds `start` already. Logits are wanted after each of the last `outputs`.
+struct Segment {
+  Index slot;
+  Index start;
+  std::span<const Token> tokens;
+  Index outputs;
+};
+
+// Called between layers on the calling thread. It stops the work by throwing.
+using Poll = std::function<void()>;
+
+// Takes the logits of one output, counted through the segments. Called on any of the pool's threads.
+using LogitsSink = std::function<void(Index output, std::span<const float> logits, int thread)>;
+
+class Transformer {
+ public:
+  Transformer(const Config& config, const Weights& weights, const Kernels& kernels, ThreadPool& pool)
+      : config_(config), weights_(weights), kernels_(kernels), pool_(pool) {}
+
+  // Trusts the segments.
+  void forward(std::span<const Segment> segments, const KvCache& cache, const LogitsSink& sink, const Poll& poll);
+
+ private:
+  // A segment's place among the rows of the activations.
+  struct Place {
+    Index first;
+    Index first_output;
+  };
+
+  void embed(std::span<const Segment> segments, Index rows);
+  void attend(std::span<const Segment> segments, const KvCache& cache, Index layer, bool outputs_only);
+  void keep_outputs(std::span<const Segment> segments);
+  void head(Index outputs, const LogitsSink& sink, const Poll& poll);
+
+  void normalize(const Norm& norm, Rows<const float> input, Index rows);
+  void apply(const Linear& linear, Rows<const float> input, Index rows, Epilogue epilogue, Rows<float> output);
+  template <class Body>
+  void for_rows(Index rows, const Body& body);
+
+  const Config& config_;
+  const Weights& weights_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+
+  std::vector<Place> places_;
+  Rows<float> residual_{};  // (rows, width)
+  Rows<float> narrow_{};    // (rows, width): a norm's output, or attention's
+  Rows<float> wide_{};      // qkv, or the MLP's hidden layer
+  Buffer<float> residual_storage_, narrow_storage_, wide_storage_, scores_, logits_, scales_;
+  Buffer<std::int16_t> quantized_;
+};
+
+}  // namespace gpt2rt::cpu

@@ -1,0 +1,35 @@
+from collections.abc import Iterable, Mapping
+from mmap import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2rt.config import GPT2Config
+
+LAYOUT_VERSION: int
+MAX_THREADS: int
+
+def supported_kernels() -> list[str]:
+    """The instruction sets that this processor can run, fastest first."""
+
+class Layout:
+    """How a model's weights lie in one block of bytes."""
+
+    def __init__(self, config: GPT2Config, weights: str) -> None: ...
+    @property
+    def packed_bytes(self) -> int: ...
+    def pack(self, tensors: Mapping[str, np.ndarray], block: mmap | memoryview, kernels: str, threads: int) -> None:
+        """Fill a zeroed block of `packed_bytes`."""
+
+class Decoder:
+    """Takes the chunks and rows of `gpt2rt.engine.runner`, and returns flat arrays."""
+
+    def __init__(self, layout: Layout, block: mmap | memoryview, kernels: str, threads: int, spin: bool) -> None: ...
+    @property
+    def token_bytes(self) -> int: ...
+    def reserve(self, slots: int, length: int, /) -> None: ...
+    def copy(self, source: int, target: int, length: int, /) -> None: ...
+    def prefill(self, chunks: Iterable[Any], /) -> tuple[NDArray[np.int32], NDArray[np.float32]]: ...
+    def logits(self, chunks: Iterable[Any], /) -> NDArray[np.float32]: ...
+    def decode(self, rows: Iterable[Any], steps: int, /) -> tuple[NDArray[np.int32], NDArray[np.float32]]: ...
