@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -44,7 +45,7 @@ class ShortCache {
     bool operator==(const Key& other) const { return ((low ^ other.low) | (high ^ other.high)) == 0; }
   };
 
-  struct Entry {
+  struct alignas(32) Entry {
     Key key;
     uint16_t ids[kMaxIds];
     uint16_t count;
@@ -56,43 +57,44 @@ class ShortCache {
     }
   };
 
-  // The two entries that a key may be in. The one used last is in front.
-  struct alignas(64) Bucket {
-    Entry front, back;
+  // Empty entries have the key zero too. Where that key is looked for, they get one that no piece has.
+  ShortCache() { (*entries_)[index({0, 0})].key = {0, 1}; }
 
-    const Entry* find(Key key) {
-      if (front.key == key) return &front;
-      if (back.key != key) return nullptr;
-      std::swap(front, back);
-      return &front;
+  // A key may be in the few entries after this one, but it is moved back here whenever it is used.
+  const Entry& home(Key key) const { return (*entries_)[index(key)]; }
+
+  const Entry* find(Key key) {
+    Entry* const first = &(*entries_)[index(key)];
+    for (Entry* entry = first; entry < first + kWays && entry->count > 0; ++entry) {
+      if (entry->key != key) continue;
+      if (entry != first) std::swap(*entry, *first);
+      return first;
     }
-
-    // False if the ids do not fit in an entry.
-    bool try_insert(Key key, std::span<const TokenId> ids) {
-      if (ids.size() > kMaxIds) return false;
-      Entry entry{key, {}, static_cast<uint16_t>(ids.size())};
-      for (size_t i = 0; i < ids.size(); ++i) {
-        if (ids[i] > UINT16_MAX) return false;
-        entry.ids[i] = ids[i];
-      }
-      back = front;
-      front = entry;
-      return true;
-    }
-  };
-
-  ShortCache() {
-    // Empty entries have the key zero too. In that key's bucket, they get one that no piece has.
-    Bucket& zero = bucket({0, 0});
-    zero.front.key = zero.back.key = {0, 1};
+    return nullptr;
   }
 
-  Bucket& bucket(Key key) const {
-    return (*buckets_)[(key.low * kMultipliers[0] + key.high * kMultipliers[1]) >> (64 - kBucketBits)];
+  // False if the ids do not fit in an entry.
+  bool try_insert(Key key, std::span<const TokenId> ids) {
+    if (ids.size() > kMaxIds) return false;
+    Entry entry{key, {}, static_cast<uint16_t>(ids.size())};
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] > UINT16_MAX) return false;
+      entry.ids[i] = ids[i];
+    }
+    // Each entry in the way moves on by one, until one lands on an empty place or falls off the end.
+    Entry* const first = &(*entries_)[index(key)];
+    for (size_t way = 0; way < kWays && entry.count > 0; ++way) std::swap(entry, first[way]);
+    return true;
   }
 
  private:
-  static constexpr int kBucketBits = 17;
+  static constexpr size_t kEntries = 1 << 18, kWays = 6;
+  using Entries = std::array<Entry, kEntries>;
+
+  // Leaves room for `kWays` entries from there on.
+  static size_t index(Key key) {
+    return ((key.low * kMultipliers[0] + key.high * kMultipliers[1]) >> 32) * (kEntries - kWays) >> 32;
+  }
 
   static constexpr auto kMasks = [] {
     std::array<std::array<uint64_t, 2>, kMaxBytes + 2> masks{};
@@ -103,31 +105,37 @@ class ShortCache {
     return masks;
   }();
 
-  Mapped<std::array<Bucket, 1 << kBucketBits>> buckets_;
+  Mapped<Entries> entries_;
 };
 
-// The other pieces of up to 256 bytes: a direct-mapped index into a log of records, which starts again when full. 4
-// MiB.
+// The other pieces of up to 256 bytes: a direct-mapped index into a log of records, which starts again when full.
+// 4 MiB.
 class LongCache {
  public:
   static constexpr size_t kMaxBytes = 256;
 
   // Empty if the piece is absent.
-  std::span<const TokenId> find(std::string_view piece, uint64_t hash) const {
-    const Slot slot = store_->index[hash % kSlots];
+  std::span<const TokenId> find(std::string_view piece) const {
+    if (piece.size() > kMaxBytes) return {};
+    const size_t at = hash_bytes(piece) % kSlots;
+    if (!taken_[at]) return {};
+    const Slot slot = store_->index[at];
     if (slot.size != piece.size()) return {};
     const TokenId* ids = &store_->log[slot.start];
     if (std::memcmp(ids + slot.count, piece.data(), piece.size()) != 0) return {};
     return {ids, slot.count};
   }
 
-  void insert(std::string_view piece, uint64_t hash, std::span<const TokenId> ids) {
+  void insert(std::string_view piece, std::span<const TokenId> ids) {
+    if (piece.size() > kMaxBytes) return;
     const size_t words = ids.size() + (piece.size() + 3) / 4;  // a record is the ids, then the bytes
     if (used_ + words > kLogWords) {
-      store_->index.fill({});
+      taken_.reset();
       used_ = 0;
     }
-    store_->index[hash % kSlots] = {used_, static_cast<uint16_t>(piece.size()), static_cast<uint16_t>(ids.size())};
+    const size_t at = hash_bytes(piece) % kSlots;
+    taken_[at] = true;
+    store_->index[at] = {used_, static_cast<uint16_t>(piece.size()), static_cast<uint16_t>(ids.size())};
     std::memcpy(std::copy(ids.begin(), ids.end(), &store_->log[used_]), piece.data(), piece.size());
     used_ += words;
   }
@@ -145,6 +153,7 @@ class LongCache {
   };
 
   Mapped<Store> store_;
+  std::bitset<kSlots> taken_;  // every new piece is looked for here, and this is small enough to stay in L1
   uint32_t used_ = 0;
 };
 

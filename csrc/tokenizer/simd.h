@@ -1,4 +1,4 @@
-// The tokenizer's only vector code: 64 bytes of text in, one bit a byte out.
+// All of the tokenizer's vector code, and the choice of instruction set.
 #pragma once
 
 #include <bit>
@@ -9,7 +9,7 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define GPT2RT_BPE_AVX2 gnu::target("avx2,bmi,bmi2,popcnt")
+#define GPT2RT_BPE_AVX2 gnu::target("avx2,bmi,bmi2,lzcnt,popcnt")
 #endif
 
 namespace gpt2rt::bpe {
@@ -27,7 +27,7 @@ inline Isa best_isa() {
 
 inline constexpr size_t kBlockBytes = 64;
 
-// The compiler's generic vectors, which become SSE2 or NEON.
+// A block turns 64 bytes of text into one bit a byte. This one uses the compiler's generic vectors: SSE2 or NEON.
 struct PortableBlock {
   const char* bytes;
 
@@ -76,6 +76,64 @@ struct Avx2Block {
   }
 };
 #endif
+
+// For each value of a byte, the positions of its set bits and how many there are.
+struct BitPositions {
+  alignas(32) uint32_t positions[256][8] = {};
+  uint8_t counts[256] = {};
+
+  constexpr BitPositions() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 0; bit < 8; ++bit) {
+        if (byte >> bit & 1) positions[byte][counts[byte]++] = bit;
+      }
+    }
+  }
+};
+inline constexpr BitPositions kBitPositions;
+
+// Writes `base` plus the position of each set bit, and returns how many there are. The rest of the 64 numbers at `out`
+// may get rubbish: that is the price of having no branch, where the count is a surprise every time.
+inline size_t write_positions(uint64_t bits, uint32_t base, uint32_t* out) {
+  using Eight = uint32_t __attribute__((vector_size(32)));
+  Eight bases = Eight{} + base, positions;
+  size_t count = 0;
+  for (int shift = 0; shift < 64; shift += 8, bases += 8) {
+    const uint8_t byte = bits >> shift;
+    std::memcpy(&positions, kBitPositions.positions[byte], sizeof positions);
+    positions += bases;
+    std::memcpy(out + count, &positions, sizeof positions);
+    count += kBitPositions.counts[byte];
+  }
+  return count;
+}
+
+// The least of `kCount` numbers, a multiple of 4.
+template <int kCount>
+int32_t least(const int32_t* values) {
+  using Four = int32_t __attribute__((vector_size(16)));
+  const auto min = [](Four a, Four b) { return a < b ? a : b; };
+  Four best = load<Four>(values);
+  for (int at = 4; at < kCount; at += 4) best = min(best, load<Four>(values + at));
+  best = min(best, __builtin_shufflevector(best, best, 2, 3, 0, 1));
+  return min(best, __builtin_shufflevector(best, best, 1, 0, 3, 2))[0];
+}
+
+#ifdef GPT2RT_BPE_AVX2
+template <class Work>
+[[GPT2RT_BPE_AVX2, gnu::flatten]] auto run_avx2(Work work) {
+  return work();
+}
+#endif
+
+// Runs `work()`, which is compiled once for each instruction set together with all that it can inline.
+template <class Work>
+auto run_with([[maybe_unused]] Isa isa, Work work) {
+#ifdef GPT2RT_BPE_AVX2
+  if (isa == Isa::kAvx2) return run_avx2(work);
+#endif
+  return work();
+}
 
 // Copies eight 16-bit numbers to eight 32-bit ones.
 inline void widen8(const void* from, uint32_t* to) {

@@ -75,14 +75,6 @@ uint64_t piece_starts(Block block) {
   return starts & bits_below(kLastCertainStart + 1);
 }
 
-// Writes the positions of the set bits, and some rubbish after them: whole groups leave few branches to mispredict.
-void write_positions(uint64_t bits, uint32_t base, uint32_t* out) {
-  constexpr int kGroup = 16;
-  do {
-    for (int i = 0; i < kGroup; ++i, bits &= bits - 1) *out++ = base + std::countr_zero(bits);
-  } while (bits);
-}
-
 template <class Block>
 void split_blocks(std::string_view text, Pieces& pieces) {
   size_t at = 0, count = 0;
@@ -99,8 +91,7 @@ void split_blocks(std::string_view text, Pieces& pieces) {
       if (left <= kLastCertainStart) end = uint64_t{1} << left;
     }
     if (const uint64_t ends = (piece_starts(Block{bytes}) & inside) | end) [[likely]] {
-      write_positions(ends, at, &pieces.bounds[count + 1]);
-      count += std::popcount(ends);
+      count += write_positions(ends, at, &pieces.bounds[count + 1]);
       at += std::bit_width(ends) - 1;
     } else {
       const size_t size = first_piece_size(text.substr(at));
@@ -110,12 +101,6 @@ void split_blocks(std::string_view text, Pieces& pieces) {
   }
   pieces.count = count;
 }
-
-#ifdef GPT2RT_BPE_AVX2
-[[GPT2RT_BPE_AVX2, gnu::flatten]] void split_avx2(std::string_view text, Pieces& pieces) {
-  split_blocks<Avx2Block>(text, pieces);
-}
-#endif
 
 }  // namespace
 
@@ -135,7 +120,7 @@ size_t first_piece_size(std::string_view text) {
 
 void split_some(std::string_view text, [[maybe_unused]] Isa isa, Pieces& pieces) {
 #ifdef GPT2RT_BPE_AVX2
-  if (isa == Isa::kAvx2) return split_avx2(text, pieces);
+  if (isa == Isa::kAvx2) return run_avx2([&] { split_blocks<Avx2Block>(text, pieces); });
 #endif
   split_blocks<PortableBlock>(text, pieces);
 }
