@@ -23,6 +23,7 @@ from gpt2rt.train.run import CHECKPOINTS, publish
 
 VERSION = 1
 _INDEX = "checkpoint.json"
+_SCRATCH = ".partial"
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -48,7 +49,7 @@ def save(
     folder: Path, step: int, state: Mapping[str, Tensor], files: Mapping[str, bytes], world: World, keep: int
 ) -> None:
     """Collective. Older checkpoints are removed only once this one is on the disk."""
-    scratch = folder / ".partial"
+    scratch = folder / _SCRATCH
     writers = world.size if any(map(is_sharded, state.values())) else 1
     mine = {name: local(t) for name, t in state.items() if world.rank == 0 or is_sharded(t)}
     try:
@@ -68,13 +69,19 @@ def save(
         with world.together():
             if world.rank == 0:
                 publish(scratch, home(folder, step))
-                for old in saved_steps(folder)[:-keep]:
-                    shutil.rmtree(home(folder, old).rename(scratch))
+                prune(folder, keep)
     except OSError as error:
         raise OSError(f"could not save step {step} in {folder}: {error.strerror or error}") from None
     finally:
         if world.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Remove a half-written checkpoint, and all but the latest `keep`. Each is hidden before it loses a file."""
+    shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+    for old in saved_steps(folder)[:-keep]:
+        shutil.rmtree(home(folder, old).rename(folder / _SCRATCH))
 
 
 def _write(path: Path, tensors: Mapping[str, Tensor]) -> None:

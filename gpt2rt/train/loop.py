@@ -118,7 +118,10 @@ class _Loop:
             if self.saved:
                 checkpoints.load(checkpoints.home(self.checkpoints, self.saved), self._state())
                 self.step.load_state_dict(self.step.state_dict())
+        with self.world.together():
             if self.world.rank == 0:
+                if self.saved == self.steps:  # no later save will finish what a killed one left undone
+                    checkpoints.prune(self.checkpoints, options.keep_checkpoints)
                 self.log = stack.enter_context(closing(Log(folder, self.saved, options.tensorboard)))
 
     def run(self) -> Record:

@@ -158,7 +158,7 @@ class Parallel:
                 fully_shard(module, mesh=mesh)
         fully_shard(self._loss, mesh=mesh)
 
-    def loss(self, batch: Mapping[str, Tensor], num_items: int) -> Tensor:
+    def loss(self, batch: Mapping[str, Tensor], num_items: int | Tensor) -> Tensor:
         loss = self._loss(num_items, **batch)
         if self.sharded and not torch.is_grad_enabled():
             self._loss.reshard()  # FSDP2 keeps the outermost parameters whole for a backward pass

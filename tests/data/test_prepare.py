@@ -1,0 +1,265 @@
+import errno
+import gzip
+import json
+import lzma
+import shutil
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpt2rt import Tokenizer
+from gpt2rt.data import corpus
+from gpt2rt.data.dataset import open_dataset
+from gpt2rt.data.options import PrepareOptions
+from gpt2rt.data.prepare import prepare
+from gpt2rt.data.shards import ShardWriter
+from gpt2rt.locks import exclusive
+from tests.checkpoints import END_OF_TEXT
+
+DOCUMENTS = ["The cat sat.\nOn the mat.", "Café 👍 <|endoftext|> is text", 'She said "no",\ttwice']
+JSONL = "".join(json.dumps({"id": number, "text": text}) + "\n" for number, text in enumerate(DOCUMENTS))
+TEXT = "".join(topics.values())[:40_000]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_folder):
+    return Tokenizer.from_pretrained(tiny_folder)
+
+
+@pytest.fixture
+def run(tmp_path, tiny_folder):
+    """Writes files, given as {name: content}, to corpus/ and prepares that folder. By default nothing is held out."""
+
+    def run(files, **options):
+        for name, content in files.items():
+            path = tmp_path / "corpus" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        defaults = {"out": tmp_path / "out", "tokenizer": tiny_folder, "val_fraction": 0}
+        return prepare([tmp_path / "corpus"], PrepareOptions(**defaults | options))
+
+    return run
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def stored(split="train", folder=tmp_path / "out"):
+        tokens = getattr(open_dataset(folder), split)
+        return tokens.read(0, len(tokens)).tolist()
+
+    return stored
+
+
+@pytest.fixture
+def ids_of(tokenizer):
+    return lambda *documents: [id for text in documents for id in (END_OF_TEXT, *tokenizer.encode_ordinary(text))]
+
+
+def parquet(documents):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"id": range(len(documents)), "text": documents}), sink, row_group_size=2)
+    return sink.getvalue().to_pybytes()
+
+
+FORMS = {
+    "text files": lambda: dict(zip(["a.txt", "b/README", "c.md"], DOCUMENTS, strict=True)) | {".git/HEAD": "hidden"},
+    "Windows text": lambda: {
+        f"{i}.txt": text.replace("\n", "\r\n").encode("utf-16") for i, text in enumerate(DOCUMENTS)
+    },
+    "gzipped text": lambda: {f"{i}.txt.gz": gzip.compress(text.encode()) for i, text in enumerate(DOCUMENTS)},
+    "JSONL": lambda: {"a.jsonl": JSONL},
+    "untidy JSONL": lambda: {
+        "A.JSONL": "\ufeff\n" + JSONL.replace('"text"', '"Text"', 1).replace("\n", "\r\n\r\n")[:-4]
+    },
+    "gzipped JSONL": lambda: {"c4.00000.json.gz": gzip.compress(JSONL.encode())},
+    "xz JSONL": lambda: {"a.ndjson.xz": lzma.compress(JSONL.encode())},
+    "JSON array": lambda: {"a.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2)},
+    "Parquet": lambda: {"a.parquet": parquet(DOCUMENTS)},
+    "gzipped Parquet": lambda: {"a.parquet.gz": gzip.compress(parquet(DOCUMENTS))},
+    "a mixture": lambda: {"0": parquet(DOCUMENTS[:1]), "1.txt": DOCUMENTS[1], "2.jsonl": JSONL.splitlines()[2]},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_ids(run, stored, ids_of, form):
+    statistics = run(FORMS[form]())
+    assert stored() == ids_of(*DOCUMENTS) and stored().count(END_OF_TEXT) == 3
+    assert (statistics["documents"], statistics["train_tokens"]) == (3, len(stored()))
+
+
+@given(st.lists(st.sampled_from([*" \n\t\x1c\xa0'se1.é", " the", "\n\n", "<>"]), min_size=1, max_size=60), st.data())
+def test_cutting_a_file_into_blocks_changes_no_token(tmp_path_factory, tokenizer, parts, choices):
+    text, separator = "x" + "".join(parts), choices.draw(st.sampled_from([None, "<>", "\n\n"]))
+    path = tmp_path_factory.mktemp("text") / "a.txt"
+    path.write_text(text, encoding="utf-8")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corpus, "BLOCK", choices.draw(st.integers(1, 9)))
+        pieces = list(corpus.read_pieces([path], PrepareOptions(out=path, separator=separator), Counter()))
+    documents = [part.strip("\n") for part in text.split(separator)] if separator else [text]
+    expected = [id for part in documents if part.strip() for id in (-1, *tokenizer.encode_ordinary(part))]
+    assert [id for p in pieces for id in [-1] * p.first + tokenizer.encode_ordinary(p.text)] == expected
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_long_file_is_split_into_shards_and_a_held_out_end(run, stored, ids_of, monkeypatch, threads):
+    monkeypatch.setattr(corpus, "BLOCK", 1000)
+    monkeypatch.setattr("gpt2rt.data.prepare.BLOCK", 1000)
+    statistics = run({"a.txt": TEXT}, val_fraction=None, shard_tokens=1000, threads=threads)
+    assert stored() + stored("val") == ids_of(TEXT)
+    assert statistics["val_tokens"] == len(stored("val")) == len(ids_of(TEXT)) // 20
+
+
+def test_the_held_out_end_starts_with_a_document(run, stored, ids_of):
+    documents = [f"Document number {number} of the lot" for number in range(100)]
+    run({"a.txt": "\n<|endoftext|>\n".join([*documents, ""])}, separator="<|endoftext|>", val_fraction=0.1)
+    assert (stored(), stored("val")) == (ids_of(*documents[:90]), ids_of(*documents[90:]))
+
+
+def test_named_held_out_files_stay_out_of_training(run, stored, ids_of, tmp_path):
+    files = {"a.txt": "shared", "b.txt": "training", "dev.txt": "shared"}
+    run(files, val=tmp_path / "corpus/dev.txt", val_fraction=None, dedupe=True)
+    assert (stored(), stored("val")) == (ids_of("training"), ids_of("shared"))
+
+
+def test_duplicates_are_dropped_whatever_their_length(run, stored, ids_of, monkeypatch):
+    monkeypatch.setattr(corpus, "BLOCK", 1000)
+    monkeypatch.setattr("gpt2rt.data.prepare.BLOCK", 1000)
+    texts = ["a", TEXT, "b", "a", "a", TEXT, " ", TEXT + "!", "c", "b"]
+    statistics = run({f"{number}.txt": text for number, text in enumerate(texts)}, dedupe=True, shard_tokens=5000)
+    assert stored() == ids_of("a", TEXT, "b", TEXT + "!", "c")
+    assert statistics["dropped"] == {"empty": 1, "duplicate": 4, "host": 0} and statistics["documents"] == 5
+
+
+def test_hosts_are_dropped_with_their_subdomains(run, stored, ids_of):
+    dropped = ["https://en.wikipedia.org/wiki/Cat", "HTTP://Wikipedia.ORG.:80", "wikipedia.org/a", "//me@x.com"]
+    kept = ["https://notwikipedia.org", "https://wikipedia.org.example.com", "https://a.org/?to=wikipedia.org", None]
+    lines = [json.dumps({"link": url, "body": str(url)}) for url in dropped + kept]
+    options = {"drop_hosts": "wikipedia.org, https://x.com/", "url_field": "link", "text_field": "body"}
+    assert run({"a.jsonl": "\n".join(lines)}, **options)["dropped"]["host"] == 4
+    assert stored() == ids_of(*map(str, kept))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_repair_comes_before_deduplication(run, stored, ids_of, threads):
+    run({"a.txt": "cafÃ© &amp; tea", "b.txt": "café & tea"}, repair=True, dedupe=True, threads=threads)
+    assert stored() == ids_of("café & tea")
+
+
+def test_ids_above_65535_do_not_wrap(run, stored, tmp_path, tiny_folder):
+    folder = shutil.copytree(tiny_folder, tmp_path / "wide")
+    vocabulary = json.loads((folder / "vocab.json").read_text())
+    del vocabulary["<|endoftext|>"]
+    vocabulary |= {f"<unused{id}>": id for id in range(END_OF_TEXT, 70_000)} | {"<|endoftext|>": 70_000}
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    run({"a.txt": "!"}, tokenizer=folder)
+    assert stored() == [70_000, 0]
+
+
+def test_memory_does_not_grow_with_the_corpus(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "BLOCK", 10_000)
+    monkeypatch.setattr("gpt2rt.data.prepare.BLOCK", 10_000)
+    files = {"a.txt": TEXT * 50, "b.jsonl": (json.dumps({"text": TEXT[:2000]}) + "\n") * 1000}
+    run(files)
+    tracemalloc.start()
+    try:
+        statistics = run({}, out=tmp_path / "again", threads=2, val_fraction=0.3)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert statistics["val_tokens"] > 500_000 and peak < 1_000_000  # a quarter of the text
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [
+        ({"a.jsonl": JSONL + "{oops}\n"}, {}, r"a\.jsonl, line 4: not valid JSON"),
+        ({"a.jsonl": JSONL + '\n{"body": ""}'}, {}, r"a\.jsonl, line 5: there is no field 'text', only 'body'"),
+        ({"a.jsonl": '{"text": ["a"]}'}, {}, r"line 1: 'text' must be text"),
+        ({"a.txt": b"fine\ncaf\xe9"}, {}, r"a\.txt, line 2: not valid UTF-8"),
+        ({"a.txt.gz": gzip.compress(TEXT.encode())[:-99]}, {}, "truncated"),
+        ({"a.parquet": "text"}, {}, "cannot be read as Parquet"),
+        ({"a.dat": b"head" + bytes(99)}, {}, "is not text"),
+        ({"a.tar.gz": ""}, {}, "unpack it first"),
+        ({"a.csv": "id,text\n"}, {}, "is a table"),
+        ({"a.txt": " \n", "b.jsonl": '{"text": null}'}, {}, r"no text to train on \(documents dropped: 2 empty\)"),
+        ({"a.txt": "a"}, {"include": "*.md"}, "no files that match"),
+        ({"a.txt": "a"}, {"drop_hosts": "x.org"}, "needs records with a URL"),
+        ({"a.txt": "a"}, {"text_field": "body"}, "needs records"),
+        ({"a.jsonl": JSONL}, {"drop_hosts": "x.org"}, "there is no field 'url'"),
+        ({"a.jsonl": JSONL}, {"separator": "--"}, "splits text files"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_corpus_is_explained_and_leaves_nothing(run, tmp_path, files, options, message):
+    with pytest.raises(ValueError, match=message):
+        run(files, **options)
+    assert {path.name for path in tmp_path.glob("out/*")} <= {".lock"}
+
+
+def test_shards_are_kept_unless_overwriting_is_asked_for(run, stored, ids_of, tmp_path, monkeypatch):
+    first = run({"a.txt": TEXT}, shard_tokens=1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(ShardWriter, "write", None)
+        assert run({}, shard_tokens=1000) == first  # the same job is not done twice
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        run({"a.txt": "new"})
+    with pytest.raises(ValueError, match="UTF-8"):
+        run({"a.txt": b"\xff"}, overwrite=True)
+    assert stored() == ids_of(TEXT)
+    run({"a.txt": "new"}, overwrite=True)
+    assert stored() == ids_of("new") and len(list(tmp_path.glob("out/*.bin"))) == 1
+
+
+def test_a_full_disk_names_the_folder(run, tmp_path, monkeypatch):
+    def write(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(ShardWriter, "write", write)
+    with pytest.raises(OSError, match="No space") as failure:
+        run({"a.txt": TEXT})
+    assert failure.value.filename == str(tmp_path / "out")
+
+
+def test_half_a_folder_is_never_read_and_the_same_command_completes_it(run, stored, ids_of, tmp_path, monkeypatch):
+    rename, renamed = Path.rename, []
+
+    def rename_three(source, target):
+        if len(renamed) == 3:
+            raise KeyboardInterrupt
+        renamed.append(rename(source, target))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", rename_three)
+        run({"a.txt": TEXT}, shard_tokens=1000)
+    with pytest.raises(ValueError, match="has not finished"):
+        stored()
+    run({}, shard_tokens=1000)
+    assert stored() == ids_of(TEXT)
+
+
+def test_a_folder_in_use_is_refused(run, tmp_path):
+    with exclusive(tmp_path / "out", ""), pytest.raises(OSError, match="in use by another `gpt2rt prepare`"):
+        run({"a.txt": "a"})
+
+
+@pytest.mark.parametrize("out", ["corpus", "corpus/shards"])
+def test_the_output_may_lie_in_the_corpus(run, stored, ids_of, tmp_path, out):
+    for overwrite in (False, False, True):
+        run({} if (tmp_path / "corpus").exists() else {"a.txt": "text"}, out=tmp_path / out, overwrite=overwrite)
+    assert stored(folder=tmp_path / out) == ids_of("text")
+
+
+def test_the_data_remembers_its_tokenizer_which_may_be_in_place(run, tmp_path, tiny_folder, tokenizer):
+    own = shutil.copytree(tiny_folder, tmp_path / "in place/tokenizer")
+    for out, source in ((tmp_path / "out", tiny_folder), (own.parent, own)):
+        run({"a.txt": "text"}, out=out, tokenizer=source)
+        assert Tokenizer.from_pretrained(open_dataset(out).tokenizer).fingerprint == tokenizer.fingerprint
+    assert (own / "model.safetensors").exists()

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+
+from gpt2rt.data.options import PrepareOptions
+from gpt2rt.train.options import TrainOptions
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_override_the_file(tmp_path, encoding):
+    text = 'data = "shards"\r\nbatch-size = 8\r\nlr = 1\r\nseq_len = 32\r\nfsdp = true\r\n'
+    (tmp_path / "run.toml").write_bytes(text.encode(encoding))
+    options = TrainOptions.gather(tmp_path / "run.toml", seq_len=64, fsdp=False, lr=None)
+    assert options == TrainOptions(data=Path("shards"), batch_size=8, lr=1.0, seq_len=64)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stepz = 3", "there is no option 'stepz'. Did you mean steps?"),
+        ("steps = 2.5", "--steps must be an integer, not 2.5"),
+        ("steps = true", "--steps must be an integer"),
+        ("steps = 0", "--steps must be at least 1"),
+        ("lr = nan", "--lr must be at least 0 and finite"),
+        ("lr = inf", "--lr must be at least 0 and finite"),
+        ('schedule = "step"', "--schedule must be one of cosine, linear, constant"),
+        ("seq_len = 1\nseq-len = 2", "seq_len is set twice"),
+        ("[train]\nsteps = 1", r"not under \[train\]"),
+        ("steps: 1", "is not valid TOML"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    with pytest.raises(ValueError, match=rf"run\.toml.*{message}"):
+        TrainOptions.gather(tmp_path / "run.toml")
+
+
+def test_a_required_option():
+    with pytest.raises(ValueError, match="--out is required"):
+        PrepareOptions.gather(None, out=None)

@@ -1,0 +1,102 @@
+"""What the training tests share: a small run, its results, and child processes that start at once."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+from contextlib import contextmanager
+
+import torch
+
+from gpt2rt import weights
+from gpt2rt.cli import main
+from gpt2rt.train.options import TrainOptions
+from gpt2rt.train.parallel import join
+from gpt2rt.train.plan import make_plan
+from gpt2rt.train.pretrain import pretrain
+
+SMALL = {"device": "cpu", "steps": 6, "batch_size": 4, "seq_len": 16, "lr": 1e-3, "eval_tokens": 80, "sample_tokens": 0}
+PATIENCE = 600  # seconds; only a hang takes this long
+
+_CHILDREN = multiprocessing.get_context("forkserver")
+_CHILDREN.set_forkserver_preload(["pytest", "typer", "torch._dynamo", "torch.distributed.fsdp", __name__])
+
+
+def train(out, watcher=None, **options):
+    options = TrainOptions(out=out, **SMALL | options)
+    with join(options.device) as world:
+        return pretrain(make_plan(options, world.device, world.size), world, watcher)
+
+
+def flags(**options):
+    """The arguments of the `gpt2rt train` that does what `train` does."""
+    pairs = [(f"--{name.replace('_', '-')}", value) for name, value in (SMALL | options).items() if value is not None]
+    return ["train", *(name if value is True else f"{name}={value}" for name, value in pairs)]
+
+
+def log(folder):
+    """The records, without their timings."""
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in record.items() if "second" not in name} for record in records]
+
+
+def column(folder, name="loss"):
+    return [record[name] for record in log(folder) if name in record]
+
+
+def final_weights(folder):
+    """All of them, as one vector."""
+    return torch.cat([torch.tensor(array).flatten() for array in weights.read(folder / "model").tensors.values()])
+
+
+def assert_identical(folder, expected):
+    assert log(folder) == log(expected)
+    assert (folder / "model/model.safetensors").read_bytes() == (expected / "model/model.safetensors").read_bytes()
+
+
+def command(arguments, stderr):
+    """In a child: the command line, with its messages going to a file."""
+    with stderr.open("w") as sys.stderr:
+        sys.exit(main(arguments))
+
+
+@contextmanager
+def child(function, *arguments, environment=None, **keywords):
+    """A process that calls the function on one thread. It does not outlive the block."""
+    process = _CHILDREN.Process(target=_call, args=(function, arguments, keywords, environment or {}))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def status_of(process):
+    process.join(PATIENCE)
+    return process.exitcode
+
+
+def call(function, *arguments, **keywords):
+    """Call the function in a child, and return its exit status."""
+    with child(function, *arguments, **keywords) as process:
+        return status_of(process)
+
+
+def call_on_two_ranks(function, *arguments, **keywords):
+    """Call the function in two children with the environment that torchrun gives, and return their statuses."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    with (
+        child(function, *arguments, environment=shared | {"RANK": "0"}, **keywords) as first,
+        child(function, *arguments, environment=shared | {"RANK": "1"}, **keywords) as second,
+    ):
+        return status_of(first), status_of(second)
+
+
+def _call(function, arguments, keywords, environment):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    function(*arguments, **keywords)
