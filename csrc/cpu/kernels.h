@@ -49,7 +49,7 @@ struct Peak {
 struct Kernels {
   const char* name;
 
-  // Fills a panel. Input i is column columns[i] of the tensor, or zero if that is negative. False unless all is finite.
+  // Fills a panel. Input i is column columns[i] of the tensor, or zero if that is negative. False on an overflow.
   bool (*pack)(const Tensor& source, std::span<const std::int32_t> columns, const Matrix& matrix, Index panel);
   // The weights of one output of an fp32 or fp16 matrix.
   void (*unpack)(const Matrix& matrix, Index output, float* weights);

@@ -27,28 +27,28 @@ void gather(const Tensor& source, Index first, std::span<const std::int32_t> col
   }
 }
 
-// Both forms of `put` return 0 in each lane whose values were all stored as finite numbers, and NaN in the others.
+// False if a finite value became infinite.
 template <class Weight>
-Floats put(const Slab<float>& slab, Index depth, Weight* panel) {
-  Floats poison{};
+bool put(const Slab<float>& slab, Index depth, Weight* panel) {
+  Ints overflow{};
   for (Index k = 0; k < depth; ++k) {
     for (Index i = 0; i < kPanel; i += kLanes) {
-      store(panel + k * kPanel + i, load(&slab[k][i]));
-      poison += load(panel + k * kPanel + i) * 0.f;
+      const Floats values = load(&slab[k][i]);
+      store(panel + k * kPanel + i, values);
+      overflow |= (abs(values) < kInfinity) & (abs(load(panel + k * kPanel + i)) == kInfinity);
     }
   }
-  return poison;
+  return sum_of(to_floats(overflow)) == 0;
 }
 
-inline Floats put(const Slab<float>& slab, Block& block) {
-  Floats poison{};
+inline void put(const Slab<float>& slab, Block& block) {
   for (Index i = 0; i < kPanel; i += kLanes) {
-    Floats top = splat(1e-30f);
+    Floats top = splat(1e-30f), poison{};
     for (Index k = 0; k < kBlock; ++k) {
       top = max(abs(load(&slab[k][i])), top);
-      poison += load(&slab[k][i]) * 0.f;
+      poison += load(&slab[k][i]) * 0.f;  // an integer cannot be NaN, so the scale has to be
     }
-    const Floats scales = top / float{INT8_MAX}, inverse = 1.f / scales;
+    const Floats scales = top / float{INT8_MAX} + poison, inverse = 1.f / scales;
     store(block.scales + i, scales);
     for (Index k = 0; k < kBlock; k += 2) {
       const Ints even = nearest(load(&slab[k][i]) * inverse), odd = nearest(load(&slab[k + 1][i]) * inverse);
@@ -56,21 +56,20 @@ inline Floats put(const Slab<float>& slab, Block& block) {
       write(block.weights[k / 2][i], __builtin_convertvector((even & 0xff) | (odd & 0xff) << 8, Shorts));
     }
   }
-  return poison;
 }
 
 inline bool pack(const Tensor& source, std::span<const std::int32_t> columns, const Matrix& matrix, Index panel) {
   std::byte* target = matrix.panel(panel);
-  Floats poison{};
+  bool fits = true;
   for (Index k = 0; k < matrix.inputs; k += kBlock) {
     const Index depth = std::min(kBlock, matrix.inputs - k);
     Slab<float> slab;
     (source.half ? gather<Half> : gather<float>)(source, panel * kPanel, columns.subspan(k, depth), slab);
-    if (matrix.format == Format::fp32) poison += put(slab, depth, reinterpret_cast<float*>(target) + k * kPanel);
-    if (matrix.format == Format::fp16) poison += put(slab, depth, reinterpret_cast<Half*>(target) + k * kPanel);
-    if (matrix.format == Format::int8) poison += put(slab, reinterpret_cast<Block*>(target)[k / kBlock]);
+    if (matrix.format == Format::fp32) fits &= put(slab, depth, reinterpret_cast<float*>(target) + k * kPanel);
+    if (matrix.format == Format::fp16) fits &= put(slab, depth, reinterpret_cast<Half*>(target) + k * kPanel);
+    if (matrix.format == Format::int8) put(slab, reinterpret_cast<Block*>(target)[k / kBlock]);
   }
-  return sum_of(poison) == 0;
+  return fits;
 }
 
 template <class Weight>

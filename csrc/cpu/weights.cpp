@@ -62,18 +62,13 @@ struct Packer {
     return tensor;
   }
 
-  [[noreturn]] static void refuse(const std::string& name, Format format) {
-    const char* range = format == Format::fp16 ? ", or a value too large for fp16, which needs fp32 weights" : "";
-    throw std::invalid_argument(name + " holds NaN or infinity" + range);
-  }
-
   void put(const std::string& name, const Tensor& tensor, std::span<const std::int32_t> columns,
            const Matrix& matrix) const {
-    std::atomic<bool> finite = true;
+    std::atomic<bool> fits = true;
     pool.run(matrix.panels(), [&](Index panel, int) {
-      if (!kernels.pack(tensor, columns, matrix, panel)) finite = false;
+      if (!kernels.pack(tensor, columns, matrix, panel)) fits = false;
     });
-    if (!finite) refuse(name, matrix.format);
+    if (!fits) throw std::invalid_argument(name + " holds a value too large for fp16: use fp32 weights");
   }
 
   void put(const std::string& name, const Matrix& matrix) const {
@@ -85,9 +80,7 @@ struct Packer {
     const Tensor row = fetch(name, 1, size), column{row.data, row.half, size, 1, row.column_stride, 0};
     const Matrix matrix{Format::fp32, size, 1, reinterpret_cast<std::byte*>(vector)};
     const std::vector<std::int32_t> only = all_columns(1);
-    for (Index panel = 0; panel * kPanel < size; ++panel) {
-      if (!kernels.pack(column, only, matrix, panel)) refuse(name, Format::fp32);
-    }
+    for (Index panel = 0; panel * kPanel < size; ++panel) kernels.pack(column, only, matrix, panel);
   }
 
   void put(const std::string& name, const Norm& norm, Index width) const {
@@ -106,7 +99,9 @@ struct Packer {
     const Tensor tensor = fetch(name, head.outputs, head.inputs);
     std::vector<std::int32_t> columns = all_columns(head.inputs);
     if (const auto outliers = weights.outlier_channels; !outliers.empty()) {
-      const auto rank = [&](std::int32_t i) { return std::pair(-std::abs(weights.final_norm.gain[i]), i); };
+      const auto rank = [&](std::int32_t i) {
+        return std::pair(-std::fmax(std::abs(weights.final_norm.gain[i]), 0.f), i);
+      };
       std::ranges::partial_sort_copy(columns, outliers, {}, rank, rank);
       for (const std::int32_t channel : outliers) columns[channel] = -1;
       put(name, tensor, outliers, weights.outlier_head.matrix);
