@@ -1,0 +1,1 @@
+"""gpt2rt inside other libraries. Nothing outside this package imports them."""

@@ -1,0 +1,149 @@
+"""transformers' blocks, run on our ops from the parameters where they lie. `Conv1D` holds [in, out], hence each `.T`.
+
+As in `gpt2rt.model`, a residual add is fused with the norm that follows it, so blocks pass along the stream and an
+update to it. A layer that is wrapped or hooked is called as a module, and the ops around it stay fused.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2Block
+from transformers.pytorch_utils import Conv1D
+
+from gpt2rt import ops
+from gpt2rt.backend import Backend
+from gpt2rt.integrations.transformers.stock import GELU_FORMS, difference, drop_rate, gelu_difference
+
+
+class Context(NamedTuple):
+    """What all blocks share in one forward pass."""
+
+    key_mask: Tensor | None  # (batch, cached + time)
+    starts: Tensor | None  # (batch, time): where each token's document begins
+    cache: Any  # transformers' DynamicCache, or None
+    called: frozenset[nn.Module]  # the layers that must be called as modules
+    backend: Backend
+
+
+def obstacle(model: Any) -> str | None:
+    """Why the blocks of this `GPT2Model` cannot run here at all."""
+    if model.config.add_cross_attention:
+        return "the model has cross-attention"
+    if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
+        return f"attn_implementation is {attention!r}"
+    if not getattr(model.config, "is_causal", True):
+        return "attention is not causal"
+    if how := difference(model.drop, nn.Dropout):
+        return f"drop {how}"
+    for block in model.h:
+        if how := difference(block, GPT2Block):
+            return f"a block {how}"
+        if how := difference(block.attn, GPT2Attention):
+            return f"a block's attn {how}"
+        for name in ("attn_dropout", "resid_dropout"):
+            if how := difference(block.attn._modules[name], nn.Dropout):
+                return f"a block's attn.{name} {how}"
+    return None
+
+
+def changed_layers(model: Any) -> Iterator[tuple[nn.Module, str]]:
+    """Each layer whose weights do not tell what it computes, with the reason."""
+    for block in model.h:
+        attn, mlp = block.attn, block.mlp
+        layers = [
+            ("ln_1", block.ln_1, nn.LayerNorm),
+            ("attn.c_attn", attn.c_attn, Conv1D),
+            ("attn.c_proj", attn.c_proj, Conv1D),
+            ("ln_2", block.ln_2, nn.LayerNorm),
+        ]
+        if how := difference(mlp, GPT2MLP):
+            yield mlp, f"a block's mlp {how}"
+        elif how := gelu_difference(mlp.act):
+            yield mlp, f"a block's mlp.act {how}"
+        elif how := difference(mlp.dropout, nn.Dropout):
+            yield mlp, f"a block's mlp.dropout {how}"
+        else:
+            layers += [("mlp.c_fc", mlp.c_fc, Conv1D), ("mlp.c_proj", mlp.c_proj, Conv1D)]
+        for name, layer, kind in layers:
+            if how := difference(layer, kind):
+                yield layer, f"a block's {name} {how}"
+    if how := difference(model.ln_f, nn.LayerNorm):
+        yield model.ln_f, f"ln_f {how}"
+
+
+def run(block: Any, dropout: float, context: Context, update: Tensor, stream: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The next update and stream. `dropout` is due on the update that comes in, and `dropout_due` on the next."""
+    attn, mlp, norm = block.attn, block.mlp, block.ln_2
+    normed, stream = add_norm(block.ln_1, update, stream, dropout, context)  # all (batch, time, width)
+    update, dropout = _attend(attn, normed, context), drop_rate(attn.resid_dropout)
+
+    if mlp in context.called:
+        normed, stream = add_norm(norm, update, stream, dropout, context)
+        return mlp(normed), stream
+    front, back, form = mlp.c_fc, mlp.c_proj, GELU_FORMS[type(mlp.act)]
+    if not context.called.isdisjoint((norm, front, back)):
+        normed, stream = add_norm(norm, update, stream, dropout, context)
+        return _linear(back, F.gelu(_linear(front, normed, context), approximate=form), context), stream
+    parameters = norm.weight, norm.bias, front.weight.T, front.bias, back.weight.T, back.bias
+    return ops.mlp(
+        update, stream, *parameters, eps=norm.eps, dropout=dropout, approximate=form, backend=context.backend
+    )
+
+
+def dropout_due(block: Any, context: Context) -> float:
+    return 0.0 if block.mlp in context.called else drop_rate(block.mlp.dropout)
+
+
+def add(update: Tensor, stream: Tensor | None, dropout: float) -> Tensor:
+    update = F.dropout(update, dropout) if dropout else update
+    return update if stream is None else stream + update
+
+
+def add_norm(
+    norm: Any, update: Tensor, stream: Tensor | None, dropout: float, context: Context
+) -> tuple[Tensor, Tensor]:
+    if norm in context.called:
+        stream = add(update, stream, dropout)
+        return norm(stream), stream
+    gain, shift = norm.weight, norm.bias
+    return ops.add_layer_norm(update, stream, gain, shift, eps=norm.eps, dropout=dropout, backend=context.backend)
+
+
+def _linear(layer: Any, x: Tensor, context: Context) -> Tensor:
+    if layer in context.called:
+        return layer(x.contiguous())
+    return ops.linear(x, layer.weight.T, layer.bias, backend=context.backend)
+
+
+def _attend(attn: Any, x: Tensor, context: Context) -> Tensor:
+    qkv = _linear(attn.c_attn, x, context)  # (batch, time, 3 * width)
+    keys, values = (None, None) if context.cache is None else _extend(context.cache, attn, qkv)
+    mixed = ops.attention(
+        qkv,
+        attn.num_heads,
+        key_mask=context.key_mask,
+        starts=context.starts,
+        keys=keys,
+        values=values,
+        scale=attn.scaling,
+        dropout=attn.attn_dropout.p if attn.training else 0.0,
+        backend=context.backend,
+    )
+    return _linear(attn.c_proj, mixed, context)
+
+
+def _extend(cache: Any, attn: Any, qkv: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Add the new keys and values to the cache. Gives all of them, or None if `qkv` holds all there are."""
+    _, keys, values = (part.unflatten(2, (attn.num_heads, -1)).transpose(1, 2) for part in qkv.chunk(3, 2))
+    index = attn.layer_idx
+    if cache.get_seq_length(index):
+        return cache.update(keys, values, index)
+    if qkv.requires_grad:
+        # transformers fills a cache in training too, which few read. Autograd keeps `qkv` anyway, so views are free.
+        cache.update(keys[:, :, :0], values[:, :, :0], index)
+        cache.layers[index].keys, cache.layers[index].values = keys, values
+    else:
+        cache.update(keys, values, index)
+    return None, None

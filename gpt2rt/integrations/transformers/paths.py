@@ -1,0 +1,76 @@
+"""A patched model's settings, and the record of which path each call took."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gpt2rt.backend import Backend
+
+_log = logging.getLogger("gpt2rt")
+
+
+@dataclass(frozen=True)
+class CallPath:
+    """How one call of `forward` or `generate` was served."""
+
+    ran_on: str | None  # gpt2rt's part, such as "Triton kernels"; None if transformers did all the work
+    reasons: tuple[str, ...]  # why transformers did some of it
+
+    @property
+    def kind(self) -> Literal["fast", "mixed", "stock"]:
+        return "stock" if self.ran_on is None else "mixed" if self.reasons else "fast"
+
+    def __str__(self) -> str:
+        where = f" on {self.ran_on}" if self.ran_on else ""
+        return self.kind + where + (f", because {'; '.join(self.reasons)}" if self.reasons else "")
+
+
+@dataclass
+class Call:
+    """A call in progress. The calls that it makes, such as a head's to its backbone, add to the same record."""
+
+    patch: "Patch"
+    ran_on: str | None = None
+    reasons: list[str] = field(default_factory=list)
+
+    def fall_back(self, reasons: Iterable[str]) -> None:
+        """Comes before the work that it is about, so that a strict model raises with its cache untouched."""
+        for reason in reasons:
+            if reason in self.reasons:
+                continue
+            self.reasons.append(reason)
+            if self.patch.strict:
+                raise ValueError(f"the model was patched with strict=True, and this call needs transformers: {reason}")
+            if reason not in self.patch.reported:
+                self.patch.reported.add(reason)
+                _log.warning("gpt2rt is leaving work to transformers: %s", reason)
+
+
+class Patch:
+    """What one call of `patch` leaves on each module that it changes."""
+
+    def __init__(self, strict: bool, backend: Backend) -> None:
+        self.strict, self.backend = strict, backend
+        self.last: CallPath | None = None
+        self.reported: set[str] = set()
+        self._calls: dict[int, Call] = {}  # by thread
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles keep the settings and not the history."""
+        return Patch, (self.strict, self.backend)
+
+    @contextmanager
+    def call(self) -> Iterator[Call]:
+        thread = threading.get_ident()
+        if thread in self._calls:
+            yield self._calls[thread]
+            return
+        call = self._calls[thread] = Call(self)
+        try:
+            yield call
+        finally:
+            del self._calls[thread]
+            self.last = CallPath(call.ran_on, tuple(call.reasons))

@@ -1,0 +1,99 @@
+"""What the fast path needs to know of transformers: its argument names, and which modules are still as it built them.
+
+A fused op reads a layer's weights and never calls the layer. That is right only if calling it would have done nothing
+else, and on a layer that LoRA has wrapped, say, `.weight` is the base weight alone.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+from transformers import GPT2Model, activations
+
+# transformers 5.24 renamed this argument and output field, and still takes the old name.
+CACHE = "cache" if "cache" in inspect.signature(GPT2Model.forward).parameters else "past_key_values"
+
+GELU_FORMS: dict[type, Literal["tanh", "none"]] = {
+    activations.NewGELUActivation: "tanh",
+    activations.FastGELUActivation: "tanh",
+    activations.AccurateGELUActivation: "tanh",
+    activations.GELUTanh: "tanh",
+    activations.GELUActivation: "none",
+}
+
+# Hooks that transformers and PEFT leave behind. They act only inside transformers' own forward pass, or on gradients.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+
+
+def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """A call's arguments other than None, or None if Python would refuse the call."""
+    if "past_key_values" in kwargs and CACHE not in kwargs:
+        kwargs = {CACHE if name == "past_key_values" else name: value for name, value in kwargs.items()}
+    if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
+        return None
+    return {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
+
+
+def positional_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+
+
+def difference(module: nn.Module, kind: type[nn.Module]) -> str | None:
+    """How calling `module` may differ from calling a `kind` fresh from its library: the end of a sentence about it."""
+    if type(module) is not kind:
+        return f"is a {type(module).__module__}.{type(module).__name__}"
+    if "forward" in module.__dict__ or class_obstacle(kind):
+        return "has a replaced forward"
+    if has_hooks(module):
+        return "has hooks"
+    for name, parameter in module._parameters.items():
+        if parameter is not None and type(parameter) not in (nn.Parameter, Tensor):
+            return f"has a {type(parameter).__name__} as its {name}"
+    if kind is nn.Dropout and module.p == 1:
+        return "drops everything"
+    if kind is nn.LayerNorm and module.bias is None:
+        return "has no bias"
+    if kind is nn.Linear and module.bias is not None:
+        return "has a bias"
+    if kind is nn.Embedding and module.max_norm is not None:
+        return "has a max_norm"
+    return None
+
+
+def class_obstacle(kind: type[nn.Module]) -> str | None:
+    """For code that assigns to the `forward` of a library's class."""
+    return None if kind.forward.__module__ == kind.__module__ else f"{kind.__name__} has a replaced forward"
+
+
+def gelu_difference(module: nn.Module) -> str | None:
+    kind = type(module)
+    return difference(module, kind) if kind in GELU_FORMS else f"is a {kind.__name__}"
+
+
+def has_hooks(module: nn.Module) -> bool:
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    hooks = module._forward_hooks
+    return bool(hooks) and any(getattr(hook, "__name__", None) not in _IDLE_HOOKS for hook in hooks.values())
+
+
+def surroundings_obstacle() -> str | None:
+    """What is going on around a call that has to see transformers' own modules run."""
+    if torch._C._are_functorch_transforms_active():
+        return "the call is inside a torch.func transform"
+    if (
+        all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+    ):
+        return "there are hooks on all modules"
+    return None
+
+
+def drop_rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
