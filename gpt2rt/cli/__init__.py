@@ -23,6 +23,7 @@ COMMANDS = (
     "plot",
     "export",
     "train-tokenizer",
+    "convert-nanogpt",
     "eval",
     "overlap",
 )

@@ -1,0 +1,142 @@
+"""From a checkpoint of nanoGPT's `train.py` to a folder that gpt2rt and transformers open."""
+
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+from zipfile import is_zipfile
+
+import torch
+from torch import Tensor
+
+from gpt2rt import hub, weights
+from gpt2rt.config import GPT2Config
+from gpt2rt.files import atomic_path
+
+__all__ = ["convert"]
+
+_GPT2 = GPT2Config()
+_PADDED_VOCABULARY = 50304  # what nanoGPT gives a new model on GPT-2's tokens: 50,257 rounded up to a multiple of 64
+_PREFIX = re.compile(r"^(?:_orig_mod\.|module\.)*(?:transformer\.)?")
+_CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.bias")  # a buffer, where PyTorch had no fused attention
+
+
+def convert(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    activation: str = "gelu",
+) -> GPT2Config:
+    """Write the model in `checkpoint` (a ckpt.pt, or its folder) to the folder `out`, and return its configuration.
+
+    tokenizer: a hub name or a folder whose vocabulary goes with the model. By default GPT-2's, if the sizes agree.
+    activation: the checkpoint does not record it. nanoGPT has the exact "gelu", and its early versions "gelu_new".
+    """
+    path, out = Path(checkpoint).expanduser(), Path(out).expanduser()
+    path = path / "ckpt.pt" if path.is_dir() else path
+    if (out / "config.json").exists() or hub.weight_files(out):
+        raise FileExistsError(f"{out} already holds a model: remove it, or choose another folder")
+    sizes, tensors = _read(path)
+    config = _config(path, sizes, tensors, activation)
+    tensors = _fitted(path, config, tensors, has_biases=sizes.get("bias", True))
+    vocabulary = _vocabulary_files(config, tokenizer)
+
+    out.mkdir(parents=True, exist_ok=True)
+    for file in vocabulary:
+        with atomic_path(out / file.name) as scratch:
+            shutil.copyfile(file, scratch)
+    weights.write(out, config, tensors)
+    return config
+
+
+def _read(path: Path) -> tuple[Mapping[str, Any], dict[str, Tensor]]:
+    """The checkpoint's `model_args`, and its tensors under our names. Both keep their matrices as [out, in]."""
+    with path.open("rb"):  # so that a missing file gets its own error
+        pass
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    except UnpicklingError as error:
+        raise ValueError(f"{path} is damaged, or holds more than tensors and so is not safe to open") from error
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"{path} is truncated, damaged or not a PyTorch file ({type(error).__name__})") from error
+    for entry in ("model", "model_args"):
+        if not isinstance(saved, Mapping) or not isinstance(saved.get(entry), Mapping):
+            raise ValueError(f"{path} is not a checkpoint of nanoGPT's train.py: it has no {entry!r}")
+    tensors = {}
+    for key, tensor in saved["model"].items():
+        if _CAUSAL_MASK.fullmatch(name := _PREFIX.sub("", str(key))):
+            continue
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.layout != torch.strided:
+            raise ValueError(f"{path}: {key} is not a dense floating-point tensor")
+        tensors[name] = tensor
+    return saved["model_args"], tensors
+
+
+def _config(path: Path, sizes: Mapping[str, Any], tensors: dict[str, Tensor], activation: str) -> GPT2Config:
+    known = ("n_layer", "n_head", "n_embd", "block_size", "vocab_size", "bias", "dropout")
+    if unknown := [str(name) for name in sizes if name not in known]:
+        raise ValueError(f"{path} is from a changed nanoGPT, whose model_args have {', '.join(unknown)}")
+    if missing := [name for name in known[:4] if name not in sizes]:
+        raise ValueError(f"{path}: model_args lack {', '.join(missing)}")
+    if (embedding := tensors.get("wte.weight")) is None or embedding.ndim != 2:
+        raise ValueError(f"{path} has no token embeddings, transformer.wte.weight")
+    vocab_size = _GPT2.vocab_size if len(embedding) == _PADDED_VOCABULARY else len(embedding)
+    end_of_text = _GPT2.eos_token_id if vocab_size >= _GPT2.vocab_size else None
+    dropout = sizes.get("dropout", 0.0)
+    try:
+        return GPT2Config(
+            vocab_size=vocab_size,
+            n_positions=sizes["block_size"],
+            n_embd=sizes["n_embd"],
+            n_layer=sizes["n_layer"],
+            n_head=sizes["n_head"],
+            activation_function=activation,
+            resid_pdrop=dropout,
+            embd_pdrop=dropout,
+            attn_pdrop=dropout,
+            tie_word_embeddings=torch.equal(tensors.get("lm_head.weight", embedding).float(), embedding.float()),
+            bos_token_id=end_of_text,
+            eos_token_id=end_of_text,
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _fitted(path: Path, config: GPT2Config, tensors: dict[str, Tensor], *, has_biases: bool) -> dict[str, Tensor]:
+    """Without the vocabulary's padding rows or a second copy of a tied head, and with zeros for absent biases."""
+    tensors, expected = dict(tensors), weights.shapes(config)
+    if config.tie_word_embeddings:
+        tensors.pop("lm_head.weight", None)
+    if extra := next((name for name in tensors if name not in expected), None):
+        raise ValueError(f"{path} holds {extra}, which a GPT-2 of its model_args does not")
+    for name, shape in expected.items():
+        if name not in tensors and (has_biases or not name.endswith(".bias")):
+            raise ValueError(f"{path} lacks {name}")
+        if name not in tensors:
+            tensors[name] = tensors["wte.weight"].new_zeros(shape)
+        if name in ("wte.weight", "lm_head.weight") and tensors[name].shape[:1] == (_PADDED_VOCABULARY,):
+            tensors[name] = tensors[name][: config.vocab_size]
+        if tensors[name].shape != shape:
+            raise ValueError(f"{path}: {name} has shape {tuple(tensors[name].shape)}, but model_args imply {shape}")
+    return tensors
+
+
+def _vocabulary_files(config: GPT2Config, tokenizer: str | os.PathLike[str] | None) -> list[Path]:
+    if tokenizer is None and config.vocab_size != _GPT2.vocab_size:
+        warnings.warn(
+            f"the {config.vocab_size} tokens are not GPT-2's, so the model is saved without a tokenizer", stacklevel=3
+        )
+        return []
+    try:
+        folder = hub.locate("gpt2" if tokenizer is None else tokenizer, "tokenizer")
+    except OSError as error:
+        if tokenizer is not None:
+            raise
+        warnings.warn(f"the model is saved without a tokenizer: {error}", stacklevel=3)
+        return []
+    return [folder / name for name in hub.TOKENIZER_FILES if (folder / name).is_file()]
