@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from gpt2rt.backend import uses_triton
 from gpt2rt.train.optimizers import AdamW, Muon, StepOptions, suits_muon
 from gpt2rt.train.parallel import Parallel, World, local
 
@@ -31,7 +32,16 @@ class Step(Protocol):
 
 def make_step(model: nn.Module, options: StepOptions, parallel: Parallel | None = None) -> Step:
     """The fastest step for this model, which is already on its device. Frozen parameters are left alone."""
-    parallel = parallel or Parallel(model, World(next(model.parameters()).device))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trained:
+        raise ValueError("every parameter of the model is frozen, so there is nothing to train")
+    parallel = parallel or Parallel(model, World(trained[0].device))
+    alone = parallel.world.size == 1 and not parallel.sharded  # DDP and FSDP2 rely on autograd's hooks to see gradients
+    suited = alone and options.optimizer == "adamw" and all(parameter.dtype == torch.float32 for parameter in trained)
+    if suited and uses_triton(getattr(model, "backend", "auto"), trained[0]):
+        from gpt2rt.train.cuda_step import CudaStep
+
+        return CudaStep(model, options, parallel)
     return TorchStep(model, options, parallel)
 
 
@@ -46,8 +56,6 @@ class TorchStep:
         self.options = options
         self.parallel = parallel
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        if not trained:
-            raise ValueError("every parameter of the model is frozen, so there is nothing to train")
         matrices = {name: p for name, p in trained.items() if options.optimizer == "muon" and suits_muon(name, p)}
         others = {name: p for name, p in trained.items() if name not in matrices}
         self.parameters = list(trained.values())

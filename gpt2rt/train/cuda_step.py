@@ -1,0 +1,120 @@
+"""The AdamW step on one GPU, with nothing wasted.
+
+Weights, gradients and moments each live in one flat buffer. The ops read a 16-bit copy that the update keeps current,
+and add their gradients in place. A micro-batch too small to hide its launches is replayed from a CUDA graph.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gpt2rt.model import GPT2
+from gpt2rt.train.optimizers import StepOptions, decays
+from gpt2rt.train.parallel import Parallel
+from gpt2rt_kernels import adamw
+from gpt2rt_kernels.launch import cdiv
+from gpt2rt_kernels.parameters import Resident, resident
+
+# Tokens x width^2 of a micro-batch, which a block's products are proportional to. Above this the GPU is slower than the
+# host, and a graph would only keep the activations' memory from other use between steps.
+_LAUNCH_BOUND = 16384 * 768**2
+_MAX_GRAPHS = 4  # batches of further shapes run eagerly
+
+
+class Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    batch: dict[str, Tensor]  # the tensors that it reads
+
+
+class CudaStep:
+    """A `Step`. It moves the model's parameters into its own buffer, where they stay the model's fp32 weights."""
+
+    def __init__(self, model: nn.Module, options: StepOptions, parallel: Parallel) -> None:
+        self.model, self.options, self.parallel = model, options, parallel
+        trained = sorted(((n, p) for n, p in model.named_parameters() if p.requires_grad), key=lambda e: not decays(e[1]))
+        starts = [0, *accumulate(cdiv(p.numel(), adamw.BLOCK) * adamw.BLOCK for _, p in trained)]
+        self._decayed = starts[sum(decays(p) for _, p in trained)]
+
+        weights = torch.zeros(starts[-1], device=parallel.world.device)
+        gradients, exp_avg, exp_avg_sq = (torch.zeros_like(weights) for _ in range(3))
+        working_copy = None if options.dtype == torch.float32 else torch.empty_like(weights, dtype=options.dtype)
+        self._buffers = adamw.Buffers(weights, gradients, exp_avg, exp_avg_sq, working_copy)
+        self._state, self._residents = {"step": weights.new_zeros(())}, []
+        for (name, parameter), start in zip(trained, starts, strict=False):
+            flats = weights, weights if working_copy is None else working_copy, gradients, exp_avg, exp_avg_sq
+            weight, copy, gradient, mean, square = (f[start : start + parameter.numel()].view_as(parameter) for f in flats)
+            parameter.data = weight.copy_(parameter.detach())
+            self._residents.append(Resident(parameter, copy, gradient))
+            self._state |= {f"exp_avg.{name}": mean, f"exp_avg_sq.{name}": square}
+        self._refresh_copy()
+
+        self._loss, self._num_items = weights.new_zeros(()), weights.new_ones((), dtype=torch.int64)
+        self.graphs: dict[object, Graph | None] = {}  # by the batch's shapes; None after its first, eager, pass
+        model.zero_grad()
+
+    def __call__(self, batches: Sequence[Mapping[str, Tensor]], num_items: int, lr: float) -> tuple[Tensor, Tensor]:
+        options = self.options
+        self._loss.zero_()
+        self._num_items.fill_(num_items)
+        with torch.cuda.device_of(self._loss):
+            for batch in batches:
+                if graph := self._graph_for(batch):
+                    for name, tensor in graph.batch.items():
+                        tensor.copy_(batch[name])
+                    graph.graph.replay()
+                else:
+                    self._accumulate(batch)
+        norm = adamw.update(
+            self._buffers,
+            self._state["step"],
+            decayed=self._decayed,
+            lr=lr,
+            betas=(options.beta1, options.beta2),
+            eps=options.eps,
+            weight_decay=options.weight_decay,
+            clip=options.clip,
+        )
+        return self._loss.clone(), norm
+
+    def _accumulate(self, batch: Mapping[str, Tensor]) -> None:
+        dtype = self.options.dtype
+        with resident(self._residents):
+            with torch.autocast(self._loss.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+                loss = self.parallel.loss(batch, self._num_items)
+            loss.backward()
+        self._loss += loss.detach()
+
+    def _graph_for(self, batch: Mapping[str, Tensor]) -> Graph | None:
+        """Captured when a shape comes for the second time: the first compiles kernels, which a capture cannot."""
+        model = self.model
+        # Another model may wait for the device, and checkpointing reads the generator: neither can be captured.
+        if type(model) is not GPT2 or model.gradient_checkpointing or not self._loss.is_cuda:
+            return None
+        if "input_ids" not in batch or batch["input_ids"].numel() * model.config.n_embd**2 > _LAUNCH_BOUND:
+            return None
+        key = model.training, *((name, tensor.shape) for name, tensor in batch.items())
+        if key not in self.graphs:
+            if len(self.graphs) < _MAX_GRAPHS:
+                self.graphs[key] = None
+        elif self.graphs[key] is None:
+            pool = next((other.graph.pool() for other in self.graphs.values() if other), None)
+            graph = Graph(torch.cuda.CUDAGraph(), {name: tensor.clone() for name, tensor in batch.items()})
+            with torch.cuda.graph(graph.graph, pool, capture_error_mode="thread_local"):  # the loader's thread goes on
+                self._accumulate(graph.batch)
+            self.graphs[key] = graph
+        return self.graphs.get(key)
+
+    def _refresh_copy(self) -> None:
+        if self._buffers.working_copy is not None:
+            self._buffers.working_copy.copy_(self._buffers.weights)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._state.items():
+            tensor.copy_(state[name])
+        self._refresh_copy()

@@ -1,0 +1,248 @@
+"""The summed cross-entropy of `x @ weight.T`, and its gradients, without logits in memory.
+
+The usual fused loss writes a chunk of logits, then reads and rewrites it as their gradient. Here the product's own
+epilogue writes `exp(logit - anchor)`, which differs from the softmax only by one factor a row. That factor moves to the
+narrow operands of the two gradient products,
+
+    dx = factor * (E @ weight)        d_weight = E.T @ (factor * x),
+
+so the wide matrix E is written once and then touched only by cuBLAS. Logits never leave the fp32 accumulator, which
+matters because a trained GPT-2 has them near -100, where bf16 has steps of 0.5.
+
+The anchor must be known before the product. It is the label's own logit, which keeps E within bf16's range unless a
+token's loss is above 40. Then, and always in fp16, the chunk is computed once more, anchored on the true log-sum-exp.
+Exponents are in base 2 throughout.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels import launch, matmul
+from gpt2rt_kernels.launch import cdiv, launcher
+from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
+from gpt2rt_kernels.parameters import cast, gradient_from_scaled, write_product
+from gpt2rt_kernels.tiles import store_tile, tiled
+
+CHUNK_BYTES = 2**30  # of E
+_TILING = Tiling(128, 256, 64, 8, 3, 1)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_IGNORED = tl.constexpr(-100)
+_HEADROOM = tl.constexpr(58.0)  # how far, in bits, the log-sum-exp may lie above the anchor
+_LIFT = tl.constexpr(5.0)  # bits by which a second pass raises E, to keep small probabilities normal numbers in fp16
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _label_logit_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    labels: tl.tensor,
+    anchors: tl.tensor,
+    n_rows: int,
+    token_stride: int,
+    input_stride: int,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Each label's logit: infinite for an ignored row, which makes its E zero, and NaN for a label out of range."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    label = tl.load(labels + rows, rows < n_rows, _IGNORED)
+    valid = (label >= 0) & (label < VOCABULARY)
+    sums = tl.zeros((ROWS, DEPTH), tl.float32)
+    for first in range(0, WIDTH, DEPTH):
+        columns = first + tl.arange(0, DEPTH)[None, :]
+        inside = valid[:, None] & (columns < WIDTH)
+        inputs = tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns, inside, 0.0).to(tl.float32)
+        sums += inputs * tl.load(weight + label[:, None] * token_stride + columns * input_stride, inside, 0.0)
+    otherwise = tl.where(label == _IGNORED, float("inf"), float("nan"))
+    tl.store(anchors + rows, tl.where(valid, tl.sum(sums, 1) * _LOG2_E, otherwise), rows < n_rows)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _exp_logits_kernel(
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    n_rows: int,
+    product: tl.tuple,
+    labels: tl.tensor,
+    anchors: tl.tensor,
+    exp_tiles: tl.tensor_descriptor,
+    tile_lse: tl.tensor,
+    again: tl.tensor,
+    PARTS: tl.constexpr,
+) -> None:
+    """E, and the log-sum-exp of each row of each tile, both without the label's column. Either may be left out.
+
+    With `again`, it does nothing unless that flag is set.
+    """
+    tiles = count_tiles(n_rows, product)
+    if again is not None:
+        tiles *= tl.load(again)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        parts = matmul.split(multiply(x_tiles, weight_tiles, tile, n_rows, product), PARTS)
+        row, column = tile_corner(tile, n_rows, product)
+        rows = row + tl.arange(0, product.rows)
+        label = tl.load(labels + rows, rows < n_rows, 0).to(tl.int32)
+        anchor = tl.load(anchors + rows, rows < n_rows, 0.0)
+        for part in tl.static_range(PARTS):
+            first = column + part * (product.columns // PARTS)
+            columns = tl.arange(0, product.columns // PARTS)[None, :]
+            rival = (columns != (label - first)[:, None]) & (columns < -first + product.outputs)
+            scores = tl.where(rival, parts[part], float("-inf"))
+            peak = tl.maximum(tl.max(scores, 1) * _LOG2_E, -1e30)
+            weights = tl.exp2(scores * _LOG2_E - peak[:, None])
+            if tile_lse is not None:
+                at = tl.cast(first // (product.columns // PARTS), tl.int64) * n_rows + rows
+                tl.store(tile_lse + at, peak + tl.log2(tl.sum(weights, 1)), rows < n_rows)
+            if exp_tiles is not None:
+                store_tile(exp_tiles, (row, first), n_rows, weights * tl.exp2(peak - anchor)[:, None])
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _loss_kernel(
+    tile_lse: tl.tensor,
+    anchors: tl.tensor,
+    losses: tl.tensor,
+    factors: tl.tensor,
+    label_entries: tl.tensor,
+    again: tl.tensor,
+    n_rows: int,
+    TILES: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    NARROW: tl.constexpr,
+) -> None:
+    """Each row's loss, its factor, and what belongs in the label's column of E. Moves the anchors that will not do."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own = tl.load(anchors + rows, rows < n_rows, float("inf"))
+    counted = own != float("inf")
+    own = tl.where(counted, own, 0.0)
+    peak, rivals = own, tl.zeros((ROWS,), tl.float32)
+    for first in range(0, TILES, DEPTH):
+        tiles = first + tl.arange(0, DEPTH)[:, None]
+        part = tl.load(tile_lse + tiles.to(tl.int64) * n_rows + rows, (tiles < TILES) & counted, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(part, 0))
+        peak, rivals = new_peak, rivals * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(part - new_peak), 0)
+    total = rivals + tl.exp2(own - peak)
+    loss = (peak - own) + tl.log2(total)
+    tl.store(losses + rows, loss / _LOG2_E, rows < n_rows)
+
+    moved = counted & ((loss > _HEADROOM) | NARROW)
+    anchor = tl.where(moved, own + loss - _LIFT, own)
+    tl.store(anchors + rows, anchor, moved)
+    tl.store(again + 0 * rows, 1, moved)  # the writers all agree
+    tl.store(factors + rows, tl.where(counted, tl.exp2(anchor - peak) / total, 0.0), rows < n_rows)
+    tl.store(label_entries + rows, -rivals * tl.exp2(peak - anchor), rows < n_rows)  # softmax - 1, with no cancellation
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _finish_kernel(
+    exp_logits: tl.tensor,
+    labels: tl.tensor,
+    label_entries: tl.tensor,
+    factors: tl.tensor,
+    x: tl.tensor,
+    scaled: tl.tensor,
+    n_rows: int,
+    exp_stride: int,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Fill the labels' columns of E, and write `factor * x`."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS).to(tl.int64)
+    label = tl.load(labels + rows, rows < n_rows, _IGNORED)
+    valid = (label >= 0) & (label < VOCABULARY)
+    tl.store(exp_logits + rows * exp_stride + label, tl.load(label_entries + rows, valid), valid)
+    factor = tl.load(factors + rows, rows < n_rows)[:, None]
+    for first in range(0, WIDTH, DEPTH):
+        columns = first + tl.arange(0, DEPTH)[None, :]
+        at, inside = rows[:, None] * WIDTH + columns, (rows[:, None] < n_rows) & (columns < WIDTH)
+        tl.store(scaled + at, tl.load(x + at, inside) * factor, inside)
+
+
+PARTS = {"head": 2}
+
+
+@launcher("losses", "factors", "dx", "d_weight")
+def _write_losses(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    losses: Tensor,
+    factors: Tensor,
+    dx: Tensor | None,
+    d_weight: Tensor | None,
+) -> None:
+    """`dx` is left without its factors."""
+    (vocabulary, width), narrow = weight.shape, x.dtype == torch.float16
+    tiling = matmul.choose_tiling(x, weight, _TILING)
+    part = tiling.columns // PARTS["head"]
+    tiles = cdiv(vocabulary, tiling.columns) * PARTS["head"]
+    row_bytes = tiles * part * x.element_size()
+    chunk = max(launch.power_of_two(CHUNK_BYTES // row_bytes + 1) // 2, tiling.rows)
+    gradients = dx is not None or d_weight is not None
+
+    anchors, label_entries = torch.empty_like(losses), torch.empty_like(losses)
+    _label_logit_kernel[(cdiv(len(x), 8),)](x, weight, labels, anchors, len(x), *weight.stride(), vocabulary, width, 8, 256)
+    flags = torch.zeros(cdiv(len(x), chunk), 4, dtype=torch.int32, device=x.device)  # each on a 16-byte boundary
+    tile_lse = losses.new_empty(tiles, min(chunk, len(x)))
+    buffer = x.new_empty(min(chunk, len(x)) * gradients, tiles * part)
+
+    for start, again in zip(range(0, len(x), chunk), flags, strict=True):
+        rows = slice(start, start + chunk)
+        inputs, n_rows = x[rows], min(chunk, len(x) - start)
+        exp_logits = buffer[:n_rows]
+        exp_tiles = tiled(exp_logits, tiling.rows, part) if gradients else None
+        operands = _exp_logits_kernel, tiling, inputs, weight, labels[rows], anchors[rows]
+
+        matmul.run(*operands, None if narrow else exp_tiles, tile_lse, None, PARTS["head"])
+        results = anchors[rows], losses[rows], factors[rows], label_entries[rows], again
+        _loss_kernel[(cdiv(n_rows, 32),)](tile_lse, *results, n_rows, tiles, 32, 128, narrow, num_warps=8)
+        if not gradients:
+            continue
+        matmul.run(*operands, exp_tiles, None, None if narrow else again, PARTS["head"])
+        scaled = torch.empty_like(inputs)
+        _finish_kernel[(cdiv(n_rows, 8),)](
+            *(exp_logits, labels[rows], label_entries[rows], factors[rows], inputs, scaled),
+            *(n_rows, buffer.stride(0), vocabulary, width, 8, 256),
+        )
+        if dx is not None:
+            write_product(dx[rows], exp_logits[:, :vocabulary], weight, False)
+        if d_weight is not None:
+            write_product(d_weight, exp_logits[:, :vocabulary].T, scaled, start > 0)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """The gradients are found along with the loss, while each chunk of E exists. Backward only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, training: bool) -> Tensor:
+        losses, factors = (x.new_empty(x.shape[0], dtype=torch.float32) for _ in range(2))
+        dx = torch.empty_like(x) if training and x.requires_grad else None
+        d_weight = x.new_empty(weight.shape, dtype=torch.float32) if training and weight.requires_grad else None
+        _write_losses(x, cast(weight, x.dtype), labels, losses, factors, dx, d_weight)
+        ctx.save_for_backward(factors, dx, d_weight)
+        ctx.weight = weight
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        factors, dx, d_weight = ctx.saved_tensors
+        return (
+            None if dx is None else torch.mul(dx, (factors * d_loss)[:, None], out=torch.empty_like(dx)),
+            None if d_weight is None else gradient_from_scaled(ctx.weight, d_weight, d_loss),
+            None,
+            None,
+        )
+
+
+def summed_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
+    """See `gpt2rt.ops.linear_cross_entropy`, which checks the arguments."""
+    return _SummedLoss.apply(x.to(dtype).contiguous(), weight, labels.contiguous(), torch.is_grad_enabled())

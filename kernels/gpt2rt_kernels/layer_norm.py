@@ -1,0 +1,237 @@
+"""`stream = residual + dropout(x)` and `layer_norm(stream)`, in one pass over the rows.
+
+Forward reads x and the residual and writes the stream and its normalised copy, already in the type that the next product
+takes. Backward reads two gradients and the stream, and writes the gradients of the residual and of x. Under autocast,
+PyTorch's separate dropout, add, norm and cast move more than twice those bytes. Statistics are always fp32.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels import launch
+from gpt2rt_kernels.dropout import draw_seed, kept, load_key
+from gpt2rt_kernels.launch import cdiv, launcher
+from gpt2rt_kernels.linear import as_rows
+from gpt2rt_kernels.parameters import gradient_from_sum
+
+_BACKWARD_PROGRAMS = 4  # for each multiprocessor; each leaves one partial sum of the gain's and the shift's gradients
+
+
+@triton.jit
+def load_stream(
+    x: tl.tensor,
+    residual: tl.tensor,
+    seed: tl.tensor,
+    dropout: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `residual + dropout(x)` in fp32, rounded as it will be stored: backward must see the same values."""
+    at = rows.to(tl.int64) * WIDTH + columns
+    stream = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if seed is not None:
+        stream = tl.where(kept(load_key(seed, 0), rows, columns, dropout), stream * (1 / (1 - dropout)), 0.0)
+    if residual is not None:
+        stream += tl.load(residual + at, inside, 0.0)
+    return stream.to(DTYPE).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _forward_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    seed: tl.tensor,
+    normed: tl.tensor,
+    stream: tl.tensor,
+    statistics: tl.tensor,
+    dropout: float,
+    eps: float,
+    n_rows: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < n_rows) & (columns < WIDTH)
+    DTYPE: tl.constexpr = (x if stream is None else stream).dtype.element_ty
+    values = load_stream(x, residual, seed, dropout, rows, columns, inside, WIDTH, DTYPE)
+    if stream is not None:
+        tl.store(stream + at, values, inside)
+
+    mean = tl.sum(values, 1, keep_dims=True) / WIDTH
+    centred = tl.where(columns < WIDTH, values - mean, 0.0)
+    inverse_std = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / WIDTH + eps)
+    result = centred * inverse_std * tl.load(gain + columns, columns < WIDTH) + tl.load(shift + columns, columns < WIDTH)
+    tl.store(normed + at, result, inside)
+    tl.store(statistics + 2 * rows, mean, rows < n_rows)
+    tl.store(statistics + 2 * rows + 1, inverse_std, rows < n_rows)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _backward_kernel(
+    d_normed: tl.tensor,
+    d_stream: tl.tensor,
+    stream: tl.tensor,
+    statistics: tl.tensor,
+    gain: tl.tensor,
+    seed: tl.tensor,
+    dx: tl.tensor,
+    d_residual: tl.tensor,
+    d_gain_parts: tl.tensor,
+    d_shift_parts: tl.tensor,
+    dropout: float,
+    n_rows: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, COLUMNS)[None, :]
+    gains = tl.load(gain + columns, columns < WIDTH, 0.0).to(tl.float32)
+    d_gain, d_shift = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(tl.program_id(0) * ROWS, n_rows, tl.num_programs(0) * ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < n_rows) & (columns < WIDTH)
+        # Every load comes before the first sum, so that all are in flight together.
+        d_out = tl.load(d_normed + at, inside, 0.0).to(tl.float32)
+        values = tl.load(stream + at, inside, 0.0).to(tl.float32)
+        d_sum = 0.0 if d_stream is None else tl.load(d_stream + at, inside, 0.0).to(tl.float32)
+        mean = tl.load(statistics + 2 * rows, rows < n_rows, 0.0)
+        inverse_std = tl.load(statistics + 2 * rows + 1, rows < n_rows, 0.0)
+
+        unit, d_unit = (values - mean) * inverse_std, d_out * gains
+        along, offset = tl.sum(d_unit * unit, 1, keep_dims=True), tl.sum(d_unit, 1, keep_dims=True)
+        d_sum += (d_unit - (unit * along + offset) * (1 / WIDTH)) * inverse_std
+        if d_residual is not None:
+            tl.store(d_residual + at, d_sum, inside)
+        if seed is not None:
+            d_sum = tl.where(kept(load_key(seed, 0), rows, columns, dropout), d_sum * (1 / (1 - dropout)), 0.0)
+        if dx is not None:
+            tl.store(dx + at, d_sum, inside)
+        d_gain += d_out * unit
+        d_shift += d_out
+
+    parts = tl.program_id(0) * WIDTH + columns
+    tl.store(d_gain_parts + parts, tl.sum(d_gain, 0, keep_dims=True), columns < WIDTH)
+    tl.store(d_shift_parts + parts, tl.sum(d_shift, 0, keep_dims=True), columns < WIDTH)
+
+
+def _tiling(width: int, elements: int) -> tuple[int, int, int]:
+    """Rows, columns and warps of a tile of whole rows with about this many elements."""
+    columns = launch.power_of_two(width)
+    return max(elements // columns, 1), columns, min(max(columns // 512, 4), 16)
+
+
+@launcher("normed", "stream", "statistics")
+def write_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor,
+    shift: Tensor,
+    seed: Tensor | None,
+    normed: Tensor,
+    stream: Tensor | None,
+    statistics: Tensor,
+    dropout: float,
+    eps: float,
+) -> None:
+    rows, columns, warps = _tiling(x.shape[1], 2048)
+    _forward_kernel[(cdiv(len(x), rows),)](
+        x, residual, gain, shift, seed, normed, stream, statistics, dropout, eps, *x.shape, rows, columns, num_warps=warps
+    )
+
+
+@launcher("dx", "d_residual", "parts")
+def _write_norm_gradients(
+    d_normed: Tensor,
+    d_stream: Tensor | None,
+    stream: Tensor,
+    statistics: Tensor,
+    gain: Tensor,
+    seed: Tensor | None,
+    dx: Tensor | None,
+    d_residual: Tensor | None,
+    parts: Tensor,
+    dropout: float,
+) -> None:
+    rows, columns, warps = _tiling(stream.shape[1], 2048)
+    tensors = d_normed, d_stream, stream, statistics, gain, seed, dx, d_residual, *parts
+    _backward_kernel[(parts.shape[1],)](*tensors, dropout, *stream.shape, rows, columns, num_warps=warps)
+
+
+class NormBuffers(NamedTuple):
+    """What a forward kernel fills, in the order that it takes them."""
+
+    seed: Tensor | None
+    normed: Tensor
+    stream: Tensor | None  # None where the stream is x itself
+    statistics: Tensor  # (rows, 2): mean and 1 / standard deviation
+
+
+def prepare_norm(ctx: Any, x: Tensor, residual: Tensor | None, dropout: float, dtype: torch.dtype) -> NormBuffers:
+    ctx.dropout, ctx.x_dtype, ctx.has_residual = dropout, x.dtype, residual is not None
+    if residual is not None:
+        stream = torch.empty_like(x, dtype=torch.promote_types(x.dtype, residual.dtype))
+    else:
+        stream = torch.empty_like(x) if dropout else None
+    statistics = x.new_empty(x.shape[0], 2, dtype=torch.float32)
+    return NormBuffers(draw_seed(dropout, x.device), torch.empty_like(x, dtype=dtype), stream, statistics)
+
+
+def norm_backward(
+    ctx: Any, d_normed: Tensor, d_stream: Tensor | None, stream: Tensor, statistics: Tensor, seed: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, residual, gain and shift, for a function whose first four arguments these are."""
+    d_residual = torch.empty_like(stream) if ctx.has_residual else None
+    same = ctx.has_residual and seed is None and ctx.x_dtype == stream.dtype and not torch.compiler.is_compiling()
+    dx = None if same else torch.empty_like(stream, dtype=ctx.x_dtype)
+    parts = statistics.new_empty(2, _BACKWARD_PROGRAMS * launch.processors(stream.device), stream.shape[1])
+    d_stream = None if d_stream is None else d_stream.contiguous()
+    gain = ctx.gain.contiguous()
+    _write_norm_gradients(d_normed.contiguous(), d_stream, stream, statistics, gain, seed, dx, d_residual, parts, ctx.dropout)
+    return (
+        d_residual if same else dx,
+        d_residual,
+        gradient_from_sum(ctx.gain, parts[0]) if ctx.needs_input_grad[2] else None,
+        gradient_from_sum(ctx.shift, parts[1]) if ctx.needs_input_grad[3] else None,
+    )
+
+
+class _AddLayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        gain: Tensor,
+        shift: Tensor,
+        eps: float,
+        dropout: float,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor | None]:
+        seed, normed, stream, statistics = buffers = prepare_norm(ctx, x, residual, dropout, dtype)
+        write_norm(x, residual, gain.contiguous(), shift.contiguous(), *buffers, dropout, eps)
+        ctx.save_for_backward(x if stream is None else stream, statistics, seed)
+        ctx.gain, ctx.shift = gain, shift
+        return normed, stream
+
+    @staticmethod
+    def backward(ctx: Any, d_normed: Tensor, d_stream: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *norm_backward(ctx, d_normed, d_stream, *ctx.saved_tensors), None, None, None
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, dropout: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """See `gpt2rt.ops.add_layer_norm`, which checks the arguments."""
+    residual = None if residual is None else as_rows(residual)
+    normed, stream = _AddLayerNorm.apply(as_rows(x), residual, gain, shift, float(eps), float(dropout), dtype)
+    return normed.view(x.shape), x if stream is None else stream.view(x.shape)

@@ -1,0 +1,285 @@
+"""`gelu(layer_norm(residual + dropout(x)) @ weight.T + bias)`, and optionally the projection that ends the MLP.
+
+Few rows are bound by launches, so they take one: each program normalises its rows for itself and multiplies them by its
+slice of the weight. With many rows, that would repeat the norm for every slice. Then the norm joins the residual add
+(`layer_norm`) and the GELU runs on the product's accumulator, so the activations, four times the stream's width, are
+written once and never read back.
+
+For the backward pass the forward keeps the GELU's slope instead of its input. Both come from the same tanh, and all that
+is left for later is one multiplication, at the end of the product that goes back through the projection.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels import launch, matmul
+from gpt2rt_kernels.launch import cdiv, launcher
+from gpt2rt_kernels.layer_norm import load_stream, norm_backward, prepare_norm, write_norm
+from gpt2rt_kernels.linear import as_rows
+from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, split, tile_corner
+from gpt2rt_kernels.parameters import cast, gradient_from_product, gradient_from_sum
+from gpt2rt_kernels.tiles import load_tile, store_tile, tiled
+
+FEW_ROWS = 32
+_FORWARD_TILING = Tiling(128, 256, 64, 8, 3, 1)
+_BACKWARD_TILING = Tiling(128, 128, 64, 8, 4, 1)
+
+
+@triton.jit
+def gelu(x: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The value and the slope. FORM is "none" (exact), "tanh", or "fast": the hardware's tanh, good to 11 bits."""
+    if FORM == "none":
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        gate_slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    else:
+        square = x * x
+        angle = x * (0.7978845608028654 + 0.035677408136300125 * square)  # sqrt(2 / pi) * (x + 0.044715 x^3)
+        if FORM == "fast":
+            gate = 0.5 + 0.5 * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+        else:
+            gate = 1 / (1 + tl.exp2(angle * -2.8853900817779268))  # (1 + tanh(angle)) / 2
+        gate_slope = (gate - gate * gate) * (1.5957691216057308 + 0.21406444881780073 * square)
+    return x * gate, gate + x * gate_slope
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _few_rows_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    seed: tl.tensor,
+    normed: tl.tensor,
+    stream: tl.tensor,
+    statistics: tl.tensor,
+    hidden: tl.tensor,
+    slope: tl.tensor,
+    dropout: float,
+    eps: float,
+    n_rows: int,
+    output_stride: int,
+    input_stride: int,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    rows = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    keeper = (tl.program_id(0) == 0) & (rows < n_rows)  # all programs find the same norm, and the first stores it
+    DTYPE: tl.constexpr = (x if stream is None else stream).dtype.element_ty
+
+    mean, squares = tl.zeros((TILE, 1), tl.float32), tl.zeros((TILE, 1), tl.float32)
+    for first in range(0, WIDTH, DEPTH):  # Chan's update: merges each slice's mean and squared deviations
+        columns, size = first + tl.arange(0, DEPTH)[None, :], tl.minimum(WIDTH - first, DEPTH)
+        values = load_stream(x, residual, seed, dropout, rows, columns, (rows < n_rows) & (columns < WIDTH), WIDTH, DTYPE)
+        own_mean = tl.sum(values, 1, keep_dims=True) / size
+        centred, gap, share = tl.where(columns < WIDTH, values - own_mean, 0.0), own_mean - mean, size / (first + size)
+        squares += tl.sum(centred * centred, 1, keep_dims=True) + gap * gap * first * share
+        mean += gap * share
+    inverse_std = tl.rsqrt(squares / WIDTH + eps)
+    tl.store(statistics + 2 * rows, mean, keeper)
+    tl.store(statistics + 2 * rows + 1, inverse_std, keeper)
+
+    result = tl.zeros((TILE, TILE), tl.float32)
+    for first in range(0, WIDTH, DEPTH):
+        columns, inputs = first + tl.arange(0, DEPTH)[None, :], first + tl.arange(0, DEPTH)[:, None]
+        inside = columns < WIDTH
+        matrix = tl.load(weight + outputs * output_stride + inputs * input_stride, (outputs < OUTPUTS) & (inputs < WIDTH), 0.0)
+        values = load_stream(x, residual, seed, dropout, rows, columns, (rows < n_rows) & inside, WIDTH, DTYPE)
+        unit = (values - mean) * inverse_std
+        operand = (unit * tl.load(gain + columns, inside, 0.0) + tl.load(shift + columns, inside, 0.0)).to(matrix.dtype)
+        tl.store(normed + rows * WIDTH + columns, operand, keeper & inside)
+        if stream is not None:
+            tl.store(stream + rows * WIDTH + columns, values, keeper & inside)
+        result = tl.dot(operand, matrix, result, input_precision=PRECISION)
+
+    activations, slopes = gelu(result + tl.load(bias + outputs, outputs < OUTPUTS, 0.0), FORM)
+    at, stored = rows * OUTPUTS + outputs, (rows < n_rows) & (outputs < OUTPUTS)
+    tl.store(hidden + at, activations, stored)
+    if slope is not None:
+        tl.store(slope + at, slopes, stored)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _linear_gelu_kernel(
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    n_rows: int,
+    product: tl.tuple,
+    bias: tl.tensor,
+    hidden_tiles: tl.tensor_descriptor,
+    slope_tiles: tl.tensor_descriptor,
+    FORM: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    for tile in tl.range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0), flatten=True):
+        parts = split(multiply(x_tiles, weight_tiles, tile, n_rows, product), PARTS)
+        row, column = tile_corner(tile, n_rows, product)
+        for part in tl.static_range(PARTS):
+            first = column + part * (product.columns // PARTS)
+            columns = first + tl.arange(0, product.columns // PARTS)
+            activations, slopes = gelu(parts[part] + tl.load(bias + columns, columns < product.outputs, 0.0)[None, :], FORM)
+            store_tile(hidden_tiles, (row, first), n_rows, activations)
+            if slope_tiles is not None:
+                store_tile(slope_tiles, (row, first), n_rows, slopes)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _linear_slope_kernel(
+    d_out_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    n_rows: int,
+    product: tl.tuple,
+    slope_tiles: tl.tensor_descriptor,
+    d_input_tiles: tl.tensor_descriptor,
+    d_bias_parts: tl.tensor,
+    PARTS: tl.constexpr,
+) -> None:
+    """The gradient at the GELU's input, `(d_out @ out_weight) * slope`, and each tile's share of the bias's."""
+    for tile in tl.range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0), flatten=True):
+        parts = split(multiply(d_out_tiles, weight_tiles, tile, n_rows, product), PARTS)
+        row, column = tile_corner(tile, n_rows, product)
+        for part in tl.static_range(PARTS):
+            first = column + part * (product.columns // PARTS)
+            d_input = parts[part] * load_tile(slope_tiles, (row, first), n_rows)
+            store_tile(d_input_tiles, (row, first), n_rows, d_input)
+            if d_bias_parts is not None:
+                columns = first + tl.arange(0, product.columns // PARTS)
+                at = row // product.rows * product.outputs + columns
+                tl.store(d_bias_parts + at, tl.sum(d_input, 0), columns < product.outputs)
+
+
+PARTS = {"forward": 2, "backward": 1, "fuse_bias": True}
+
+
+@launcher("normed", "stream", "statistics", "hidden", "slope")
+def _write_layer_norm_gelu(
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor,
+    shift: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    seed: Tensor | None,
+    normed: Tensor,
+    stream: Tensor | None,
+    statistics: Tensor,
+    hidden: Tensor,
+    slope: Tensor | None,
+    dropout: float,
+    eps: float,
+    approximate: str,
+) -> None:
+    form = "fast" if approximate == "tanh" and weight.dtype == torch.bfloat16 else approximate
+    if len(x) <= FEW_ROWS:
+        tile, depth = 16, 128 if weight.dtype == torch.float32 else 256
+        _few_rows_kernel[(cdiv(len(weight), tile), cdiv(len(x), tile))](
+            *(x, residual, gain, shift, weight, bias, seed, normed, stream, statistics, hidden, slope, dropout, eps),
+            *(len(x), *weight.stride(), *weight.shape, form, launch.dot_precision(weight.dtype), tile, depth),
+            num_warps=8,
+            num_stages=2,
+        )
+        return
+    write_norm(x, residual, gain, shift, seed, normed, stream, statistics, dropout, eps)
+    tiling = matmul.choose_tiling(normed, weight, _FORWARD_TILING)
+    outputs = [None if out is None else tiled(out, tiling.rows, tiling.columns // PARTS["forward"]) for out in (hidden, slope)]
+    matmul.run(_linear_gelu_kernel, tiling, normed, weight, bias, *outputs, form, PARTS["forward"])
+
+
+@launcher("d_input", "d_bias_parts")
+def _write_input_gradient(d_out: Tensor, out_weight: Tensor, slope: Tensor, d_input: Tensor, d_bias_parts: Tensor | None) -> None:
+    tiling = matmul.choose_tiling(d_out, out_weight.T, _BACKWARD_TILING)
+    tiles = [tiled(tensor, tiling.rows, tiling.columns // PARTS["backward"]) for tensor in (slope, d_input)]
+    matmul.run(_linear_slope_kernel, tiling, d_out, out_weight.T, *tiles, d_bias_parts, PARTS["backward"])
+
+
+class _LayerNormGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        gain: Tensor,
+        shift: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        out_weight: Tensor | None,
+        out_bias: Tensor | None,
+        eps: float,
+        dropout: float,
+        approximate: str,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        seed, normed, stream, statistics = buffers = prepare_norm(ctx, x, residual, dropout, dtype)
+        matrix = cast(weight, dtype)
+        hidden = normed.new_empty(x.shape[0], weight.shape[0])
+        slope = torch.empty_like(hidden) if training else None
+        parameters = gain.contiguous(), shift.contiguous(), matrix, bias.contiguous()
+        _write_layer_norm_gelu(x, residual, *parameters, *buffers, hidden, slope, dropout, eps, approximate)
+
+        out, out_matrix = hidden, None
+        if out_weight is not None and out_bias is not None:
+            out_matrix = cast(out_weight, dtype)
+            out = F.linear(hidden, out_matrix, cast(out_bias, dtype))
+        ctx.gain, ctx.shift, ctx.weight, ctx.bias = gain, shift, weight, bias
+        ctx.out_weight, ctx.out_bias = out_weight, out_bias
+        ctx.save_for_backward(
+            normed if weight.requires_grad else None,
+            hidden if out_weight is not None and out_weight.requires_grad else None,
+            *(slope, matrix, out_matrix, x if stream is None else stream, statistics, seed),
+        )
+        return out, stream
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_stream: Tensor | None) -> tuple[Tensor | None, ...]:
+        normed, hidden, slope, matrix, out_matrix, *norm = ctx.saved_tensors
+        needs_weight, needs_bias, needs_out_weight, needs_out_bias = ctx.needs_input_grad[4:8]
+        d_out = d_out.contiguous()
+        if out_matrix is None:
+            d_input = d_bias_parts = d_out * slope
+        else:
+            d_input = d_bias_parts = torch.empty_like(slope)
+            if PARTS["fuse_bias"]:
+                rows = matmul.choose_tiling(d_out, out_matrix.T, _BACKWARD_TILING).rows
+                d_bias_parts = slope.new_empty(cdiv(slope.shape[0], rows), slope.shape[1], dtype=torch.float32)
+            _write_input_gradient(d_out, out_matrix, slope, d_input, d_bias_parts if PARTS["fuse_bias"] else None)
+        return (
+            *norm_backward(ctx, d_input @ matrix, d_stream, *norm),
+            gradient_from_product(ctx.weight, d_input, normed) if needs_weight else None,
+            gradient_from_sum(ctx.bias, d_bias_parts) if needs_bias else None,
+            gradient_from_product(ctx.out_weight, d_out, hidden) if needs_out_weight else None,
+            gradient_from_sum(ctx.out_bias, d_out) if needs_out_bias else None,
+            *[None] * 5,
+        )
+
+
+def layer_norm_gelu(
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor,
+    shift: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor | None,
+    out_bias: Tensor | None,
+    eps: float,
+    dropout: float,
+    approximate: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """See `gpt2rt.ops.layer_norm_gelu` and `gpt2rt.ops.mlp`, which check the arguments."""
+    residual = None if residual is None else as_rows(residual)
+    tensors = as_rows(x), residual, gain, shift, weight, bias, out_weight, out_bias
+    out, stream = _LayerNormGelu.apply(*tensors, float(eps), float(dropout), approximate, dtype, torch.is_grad_enabled())
+    return out.view(*x.shape[:-1], -1), x if stream is None else stream.view(x.shape)

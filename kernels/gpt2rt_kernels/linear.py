@@ -1,0 +1,77 @@
+"""`x @ weight.T + bias`, and the output head's `x @ weight.T` in fp32.
+
+cuBLAS does the plain product, and what this adds is in the backward pass: see `parameters`. The head has a kernel of its
+own because rows of 50,257 logits are not aligned, which sends cuBLAS to its slow paths.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels import matmul
+from gpt2rt_kernels.launch import launcher
+from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
+from gpt2rt_kernels.parameters import cast, gradient_from_product, gradient_from_sum
+from gpt2rt_kernels.tiles import store_tile, tiled
+
+_LOGITS_TILING = Tiling(128, 128, 64, 8, 3, 0)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _logits_kernel(
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    n_rows: int,
+    product: tl.tuple,
+    out_tiles: tl.tensor_descriptor,
+) -> None:
+    for tile in range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0)):
+        result = multiply(x_tiles, weight_tiles, tile, n_rows, product)
+        store_tile(out_tiles, tile_corner(tile, n_rows, product), n_rows, result)
+
+
+@launcher("out")
+def _write_logits(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    tiling = matmul.choose_tiling(x, weight, _LOGITS_TILING)
+    matmul.run(_logits_kernel, tiling, x, weight, tiled(out, tiling.rows, tiling.columns))
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """(..., width) as a contiguous matrix."""
+    return x.reshape(-1, x.shape[-1]).contiguous()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, widen: bool) -> Tensor:
+        matrix = cast(weight, x.dtype)
+        ctx.save_for_backward(x if weight.requires_grad else None, matrix)
+        ctx.weight, ctx.bias = weight, bias
+        if not widen:
+            return F.linear(x, matrix, None if bias is None else cast(bias, x.dtype))
+        out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        _write_logits(x, matrix, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, matrix = ctx.saved_tensors
+        d_out = d_out.to(matrix.dtype).contiguous()
+        return (
+            d_out @ matrix if ctx.needs_input_grad[0] else None,
+            gradient_from_product(ctx.weight, d_out, x) if ctx.needs_input_grad[1] else None,
+            gradient_from_sum(ctx.bias, d_out) if ctx.needs_input_grad[2] else None,
+            None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return _Linear.apply(as_rows(x.to(dtype)), weight, bias, False).view(*x.shape[:-1], -1)
+
+
+def logits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return _Linear.apply(as_rows(x.to(dtype)), weight, None, dtype != torch.float32).view(*x.shape[:-1], -1)

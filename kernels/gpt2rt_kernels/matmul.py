@@ -1,0 +1,106 @@
+"""The main loop of `x @ weight.T`, for the kernels that fuse something onto its end. Plain products go to cuBLAS.
+
+A kernel is persistent: a fixed number of programs walk over the output's tiles, and the compiler loads the next
+tile's operands while the last one's results are still being written.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt2rt_kernels import launch
+from gpt2rt_kernels.tiles import load_tile, tiled
+
+_GROUP = tl.constexpr(16)  # rows of tiles that advance together, so that both operands are reused from L2
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    resident: int  # programs on each multiprocessor; 0 for one program a tile
+
+
+class Product(NamedTuple):
+    """A kernel's compile-time view of a product."""
+
+    outputs: tl.constexpr
+    inputs: tl.constexpr
+    rows: tl.constexpr
+    columns: tl.constexpr
+    depth: tl.constexpr
+    transposed: tl.constexpr  # the weight is stored [in, out]
+    precision: tl.constexpr
+
+
+def choose_tiling(x: Tensor, weight: Tensor, on_hopper: Tiling) -> Tiling:
+    """`on_hopper` is the kernel's own best tiling for 16-bit operands that the copy engine can move."""
+    if x.dtype == torch.float32:
+        return Tiling(64, 64, 16, 4, 3, 0)
+    if launch.gpu(x.device).hopper and weight.shape[1] % 8 == 0:
+        return on_hopper
+    return Tiling(128, 128, 32, 8, 4, 0)
+
+
+def run(kernel: Any, tiling: Tiling, x: Tensor, weight: Tensor, *arguments: object) -> None:
+    """Launch `kernel(x_tiles, weight_tiles, n_rows, product, *arguments)`."""
+    rows, columns, depth, warps, stages, resident = tiling
+    transposed = weight.stride(1) != 1
+    product = Product(*map(tl.constexpr, (*weight.shape, rows, columns, depth, transposed, launch.dot_precision(x.dtype))))
+    tiles = launch.cdiv(len(x), rows) * launch.cdiv(len(weight), columns)
+    kernel[(min(tiles, resident * launch.gpu(x.device).processors or tiles),)](
+        tiled(x, rows, depth),
+        tiled(weight.T, depth, columns) if transposed else tiled(weight, columns, depth),
+        len(x),
+        product,
+        *arguments,
+        num_warps=warps,
+        num_stages=stages,
+    )
+
+
+@triton.jit
+def count_tiles(n_rows: tl.tensor, product: tl.tuple) -> tl.tensor:
+    return tl.cdiv(n_rows, product.rows) * ((product.outputs + product.columns - 1) // product.columns)
+
+
+@triton.jit
+def tile_corner(tile: tl.tensor, n_rows: tl.tensor, product: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    PER_GROUP: tl.constexpr = _GROUP * ((product.outputs + product.columns - 1) // product.columns)
+    group = tile // PER_GROUP
+    first, within = group * _GROUP, tile - group * PER_GROUP
+    height = tl.minimum(tl.cdiv(n_rows, product.rows) - first, _GROUP)
+    return (first + within % height) * product.rows, within // height * product.columns
+
+
+@triton.jit
+def multiply(
+    x_tiles: tl.tensor_descriptor, weight_tiles: tl.tensor_descriptor, tile: tl.tensor, n_rows: tl.tensor, product: tl.tuple
+) -> tl.tensor:
+    """One tile of the product, in fp32."""
+    row, column = tile_corner(tile, n_rows, product)
+    result = tl.zeros((product.rows, product.columns), tl.float32)
+    for inner in range(0, product.inputs, product.depth):
+        x = load_tile(x_tiles, (row, inner), n_rows)
+        if product.transposed:
+            weight = load_tile(weight_tiles, (inner, column), product.inputs)
+        else:
+            weight = load_tile(weight_tiles, (column, inner), product.outputs).T
+        result = tl.dot(x, weight, result, input_precision=product.precision)
+    return result
+
+
+@triton.jit
+def split(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """A tile as 1, 2 or 4 narrower ones. An epilogue that takes them in turn needs fewer registers and buffers."""
+    if PARTS == 1:
+        parts = (tile,)
+    else:
+        left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        parts = split(left, PARTS // 2) + split(right, PARTS // 2)
+    return parts

@@ -1,0 +1,83 @@
+from functools import partial
+
+import pytest
+import torch
+
+from gpt2rt import ops
+from gpt2rt_kernels.layer_norm_gelu import FEW_ROWS
+from tests.kernels.compare import assert_as_accurate_as_pytorch, assert_matches_twin, launches, random
+from tests.tolerance import assert_close
+
+
+def mlp_tensors(rows, width, inner, device, dtype=torch.float32, transposed=False):
+    """The arguments of `ops.mlp`. Transposed weights are laid out as transformers' Conv1D holds them."""
+    make = partial(random, device=device, dtype=dtype)
+
+    def matrix(outputs, inputs):
+        return make(inputs, outputs, scale=inputs**-0.5).T if transposed else make(outputs, inputs, scale=inputs**-0.5)
+
+    norm = make(width, scale=0.3, mean=1), make(width, scale=0.3)
+    return [make(rows, width), make(rows, width), *norm, matrix(inner, width), make(inner), matrix(width, inner), make(width)]
+
+
+@pytest.mark.parametrize("rows", [1, 17, FEW_ROWS + 1])
+@pytest.mark.parametrize("approximate", ["tanh", "none"])
+def test_front_of_the_mlp(device, dtype, rows, approximate):
+    x, _, *parameters = mlp_tensors(rows, 300, 44, device, dtype)[:6]
+    assert_matches_twin(partial(ops.layer_norm_gelu, approximate=approximate), x, *parameters, dtype=dtype)
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(FEW_ROWS, ["_few_rows_kernel"]), (FEW_ROWS + 1, ["_forward_kernel", "_linear_gelu_kernel"])])
+def test_few_rows_take_one_launch(device, rows, kernels):
+    x, _, *parameters = mlp_tensors(rows, 32, 32, device)[:6]
+    with launches() as names, torch.no_grad():
+        out = ops.layer_norm_gelu(x, *parameters, backend="triton")
+    assert names == kernels
+    assert_close(out, ops.layer_norm_gelu(x, *parameters, backend="torch"))
+
+
+@pytest.mark.parametrize(("rows", "width", "inner"), [(5, 64, 48), (150, 72, 264), (40, 60, 100)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_whole_mlp(device, dtype, generation, rows, width, inner, transposed):
+    tensors = mlp_tensors(rows, width, inner, device, dtype, transposed)
+    assert "_linear_slope_kernel" in assert_matches_twin(ops.mlp, *tensors, dtype=dtype)
+
+
+def test_more_tiles_than_programs(device):
+    assert_matches_twin(ops.mlp, *mlp_tensors(2200, 16, 264, device, torch.float16), dtype=torch.float16)
+
+
+@pytest.mark.parametrize("rows", [4, 40])
+def test_large_activations_keep_finite_slopes(device, rows):
+    tensors = mlp_tensors(rows, 32, 32, device)
+    tensors[5].data *= 100
+    assert_matches_twin(ops.mlp, *tensors)
+
+
+def test_frozen_weights_get_no_gradient_work(device):
+    x, residual, *parameters = mlp_tensors(40, 32, 64, device)
+    assert "_sum_kernel" not in assert_matches_twin(ops.mlp, x, residual, *(p.detach() for p in parameters))
+
+
+@pytest.mark.parametrize("rows", [6, 50])
+def test_dropout_has_one_mask_forward_and_backward(device, rows):
+    def dropped(*tensors, backend):
+        torch.manual_seed(5)
+        return ops.mlp(*tensors, dropout=0.3, backend=backend)
+
+    x, residual, *parameters = mlp_tensors(rows, 40, 48, device)
+    mask = dropped(torch.ones_like(x), None, *parameters, backend="triton")[1] != 0
+    assert not mask.all()
+
+    def with_that_mask(x, *rest, backend):
+        return ops.mlp(x * mask / 0.7, *rest, backend=backend)
+
+    assert_matches_twin(dropped, x, residual, *parameters, twin=with_that_mask)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width"), [(8192, 768), (1000, 1600), (8, 768)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_full_size(rows, width, transposed):
+    tensors = mlp_tensors(rows, width, 4 * width, "cuda", transposed=transposed)
+    assert_as_accurate_as_pytorch(ops.mlp, ops.mlp, *tensors)
