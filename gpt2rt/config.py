@@ -109,6 +109,9 @@ class GPT2Config:
                 raise ValueError(f"{option} is set, which is not supported")
         chosen = {name: value for name, value in values.items() if name in own}
         chosen |= {name: values[alias] for alias, name in _ALIASES.items() if alias in values}
+        for name in (*_LIMITS, "bos_token_id", "eos_token_id"):
+            if isinstance(chosen.get(name), float) and chosen[name].is_integer():  # JSON has one kind of number
+                chosen[name] = int(chosen[name])
         if isinstance(ends := chosen.get("eos_token_id"), list):
             if len(ends) > 1:
                 warnings.warn(f"eos_token_id is {ends}: only the first of these ends a text", stacklevel=2)

@@ -6,7 +6,7 @@ The local cache is read directly, so a model that is already here costs no reque
 import os
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from gpt2rt.files import read_json
 
@@ -132,10 +132,16 @@ def _download(repository: str, kind: Kind) -> Path:
 
 def _fetch(repository: str, *patterns: str) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class TerminalBar(tqdm):  # in a log, a bar would bury the one line that names a mistake
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": None, "leave": False})
 
     known = f"the official models are {', '.join(OFFICIAL)}"
     try:
-        return Path(snapshot_download(repository, allow_patterns=list(patterns), cache_dir=_cache_folder()))
+        cache = _cache_folder()
+        return Path(snapshot_download(repository, allow_patterns=[*patterns], cache_dir=cache, tqdm_class=TerminalBar))
     except errors.GatedRepoError:
         raise PermissionError(f"{repository} is gated: accept its terms on the hub and run `hf auth login`") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -30,7 +30,7 @@ def test_transformers_and_we_read_each_others_configurations():
 
 
 def test_other_spellings_are_read():
-    config = GPT2Config.from_dict({"model_type": "gpt2", "hidden_size": 24, "resid_pdrop": 0, "eos_token_id": [7]})
+    config = GPT2Config.from_dict({"model_type": "gpt2", "hidden_size": 24.0, "resid_pdrop": 0, "eos_token_id": [7]})
     assert config == GPT2Config(n_embd=24, resid_pdrop=0.0, eos_token_id=7)
     assert json.loads(GPT2Config(vocab_size=np.int64(9)).to_json())["vocab_size"] == 9
     with pytest.warns(UserWarning, match="only the first"):
@@ -72,6 +72,7 @@ def test_a_bad_field_is_named(fields, error, message):
         ('{"model_type": "gpt2", "add_cross_attention": true}', "add_cross_attention is set"),
         ('{"model_type": "gpt2", "quantization_config": {"bits": 4}}', "quantization_config is set"),
         ('{"model_type": "gpt2", "n_layer": null}', "n_layer must be an integer"),
+        ('{"model_type": "gpt2", "n_layer": 1.5}', "n_layer must be an integer"),
         ('{"model_type": "gp', "not valid JSON"),
         ("[]", "must hold a JSON object"),
     ],

@@ -17,7 +17,7 @@ from gpt2rt import hub
 def remote(tmp_path, monkeypatch):
     """A folder of repositories that stands for the hub, with an empty cache and an empty working directory."""
 
-    def snapshot_download(repository, allow_patterns, cache_dir):
+    def snapshot_download(repository, allow_patterns, cache_dir, tqdm_class):
         if not (tmp_path / "remote" / repository).is_dir():
             raise errors.RepositoryNotFoundError.__new__(errors.RepositoryNotFoundError)
         snapshot = make_snapshot(cache_dir, repository)
