@@ -103,13 +103,14 @@ def _loss_in_chunks(
     for rows in chunks:
         inputs, targets = x[rows].to(dtype), labels[rows, None]
         scores = torch.mm(inputs, weight.T, out=buffer[: len(rows)]).to(wide)
-        scores -= scores.amax(1, keepdim=True)
-        own = scores.gather(1, targets)
-        total = scores.exp_().sum(1, keepdim=True)
-        loss += (total.log() - own).sum()
+        # The kernel behind `F.cross_entropy`, so that both round alike. On a CPU its long fp32 sum moves a trained
+        # model's gradients by up to 0.15%, and a more exact sum here would differ from transformers by that much.
+        log_probs = torch.log_softmax(scores, 1, out=scores)
+        own = log_probs.gather(1, targets)
+        loss -= own.sum()
         if not (need_dx or need_d_weight):
             continue
-        d_scores = scores.div_(total).scatter_add_(1, targets, torch.full_like(own, -1)).to(dtype)
+        d_scores = log_probs.exp_().scatter_add_(1, targets, torch.full_like(own, -1)).to(dtype)
         if need_dx:
             dx[rows] = (d_scores @ weight).to(wide)
         if need_d_weight and dtype == wide:

@@ -12,6 +12,7 @@ from tests.checkpoints import AWKWARD, TINY, make_checkpoint
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
+os.environ["GPT2RT_CACHE"] = ""  # no test writes packed weights to the user's cache
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -30,6 +31,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA GPU of sm_80 or later")
+    if item.get_closest_marker("slow") and "slow" not in item.config.getoption("markexpr"):
+        pytest.skip("the full size runs with -m slow")
     if marker := item.get_closest_marker("hub"):
         for name in marker.args or ("gpt2", "distilgpt2"):
             if reason := _unreachable(name):
