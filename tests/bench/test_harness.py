@@ -70,6 +70,29 @@ def test_a_wrong_answer_is_never_timed(race, answers):
     assert (wrong.error, wrong.samples, wrong.ratio) == ("Mismatch: 41 is not 42", [], None)
 
 
+def test_a_contender_that_fails_while_timed_loses_only_its_own_figures(race):
+    seconds = iter([1, 1, 1])
+
+    def tiring():
+        race.now += next(seconds)
+        return 42
+
+    result = measure(workload(a=race.contender("a", 4), b=lambda: Contender(tiring, "")), rounds=3)
+    assert [(row.samples, row.error) for row in result.rows] == [([4, 4, 4], None), ([], "StopIteration: ")]
+
+
+def test_on_a_gpu_the_calls_after_a_graphs_capture_are_checked_too(race, monkeypatch):
+    monkeypatch.setattr(hardware, "synchronize", lambda device: None)
+    race_of_two = workload(a=race.contender("a", 1), b=race.contender("b", 1, [42, 42, 42, 42, 41]))
+    assert measure(replace(race_of_two, device="cuda:0")).rows[1].error == "Mismatch: 41 is not 42"
+
+
+def test_skipping_keeps_the_first_contender_and_a_baseline(race):
+    full = replace(workload(peer=None, peer_compiled=None, ours=None), baseline="peer_compiled")
+    assert (list(full.without("peer").contenders), full.without("peer").baseline) == (["peer", "ours"], "peer")
+    assert full.without("ours").baseline == "peer_compiled"
+
+
 def test_nothing_is_timed_without_the_first_contenders_answer(race):
     rows = measure(workload(a=lambda: 1 / 0, b=race.contender("b", 1))).rows
     assert [row.error.split(":")[0] for row in rows] == ["ZeroDivisionError", "Mismatch"]

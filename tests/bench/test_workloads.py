@@ -1,0 +1,153 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gpt2rt import reference
+from gpt2rt.bench import Inputs, Mismatch, costs, decode, graphed, hardware, harness, train
+from gpt2rt.config import PRESETS
+
+
+@pytest.fixture(autouse=True)
+def hurry(monkeypatch):
+    monkeypatch.setattr(harness, "MIN_SAMPLE", 1e-9)
+    monkeypatch.setattr(harness, "SETTLE", 0)
+    monkeypatch.setattr(hardware, "limits", lambda device: hardware.Limits(1e10, 1e11))
+    if not torch.cuda.is_available():
+        for module in (harness, hardware):
+            monkeypatch.setattr(module, "gc", SimpleNamespace(collect=lambda: 0))
+
+
+@pytest.fixture
+def inputs(tiny_folder):
+    return Inputs(model=str(tiny_folder))
+
+
+def test_the_command_checks_and_reports_every_contender(cli, tiny_folder, tmp_path):
+    arguments = "bench", "decode", "train", "--model", tiny_folder, "--device", "cpu", "--rounds", 1
+    status, out, _ = cli(*arguments, "--json", "--out", tmp_path / "report.json")
+    report = json.loads(out)
+    assert status == 0
+    assert report == json.loads((tmp_path / "report.json").read_text())
+    assert report["machine"]["versions"]["torch"] == torch.__version__
+    names = [result["workload"] for result in report["results"]]
+    assert names == ["prefill 1 x 64", "decode 1 x 32 + 64", "decode 8 x 32 + 32", "train 4 x 128"]
+    rows = {row["name"]: row for row in report["results"][1]["rows"]}
+    assert list(rows) == ["reference", "gpt2rt fp32", "gpt2rt fp16", "gpt2rt int8"]
+    assert rows["gpt2rt fp32"]["check"] == "64 of 64 tokens the reference's best"
+    assert rows["gpt2rt int8"]["path"].startswith("C++")
+
+
+def test_random_weights_need_only_a_configuration(cli, awkward_config, tmp_path):
+    (tmp_path / "config.json").write_text(awkward_config.to_json())
+    arguments = "--model", tmp_path, "--random-weights", "--device", "cpu", "--rounds", 1
+    status, out, _ = cli("bench", "decode", "train", "--only", "4 x", *arguments)
+    assert status == 0
+    assert "train 4 x 97" in out
+    assert "decode" not in out
+    assert "1.00x" in out
+
+
+def test_a_failed_check_is_shown_and_fails_the_command(cli, tiny_folder, monkeypatch):
+    monkeypatch.setattr(train, "make_step", lambda model, options: lambda *_: (torch.tensor(torch.nan),) * 2)
+    status, out, err = cli("bench", "train", "--model", tiny_folder, "--device", "cpu", "--rounds", 1)
+    assert status == 1
+    assert "FAILED: Mismatch: the loss is nan" in out
+    assert err.endswith("failed, and so not timed: gpt2rt in train 4 x 128\n")
+
+
+def test_a_lost_gpu_ends_the_run_and_keeps_what_was_measured(cli, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "usable", lambda device: False)
+    arguments = "--model", tiny_folder, "--device", "cpu", "--rounds", 1, "--skip", "gpt2rt"
+    status, _, err = cli("bench", "decode", *arguments, "--out", tmp_path / "report.json")
+    (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert [(row["name"], row["ratio"]) for row in result["rows"]] == [("reference", 1)]
+    assert status == 1
+    assert "decode 8 x 32 + 32, as a kernel's fault ended the CUDA context" in err
+
+
+def test_a_file_of_workloads_runs_as_a_suite(cli, tiny_folder):
+    path = Path(__file__).parents[2] / "benches/bench_transformers.py"
+    status, out, _ = cli("bench", path, "--model", tiny_folder, "--device", "cpu", "--rounds", 1, "--json")
+    assert status == 0
+    assert [[row["name"] for row in result["rows"]] for result in json.loads(out)["results"]] == [
+        *[["transformers", "gpt2rt fp16"]] * 3,
+        ["transformers", "gpt2rt"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["speed"], "no benchmark 'speed'"),
+        (["decode", "--device", "tpu"], "device must be"),
+        (["decode", "--device", "cuda:99"], "no device cuda:99"),
+        (["decode", "--random-weights", "--model", "gpt5"], "random weights need"),
+        (["decode", "--random-weights", "--only", "nothing"], "no workload has 'nothing'"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(cli, arguments, cause):
+    status, out, err = cli("bench", *arguments)
+    assert (status, out) == (1, "")
+    assert cause in err
+
+
+def test_the_decode_check_catches_one_wrong_token(inputs):
+    generation = decode.Generation(inputs, 2, 8, 8)
+    answer = generation.eager().run()
+    assert generation.check(answer, answer) == "16 of 16 tokens the reference's best"
+    first, second = answer.tokens
+    wrong = decode.Answer([first, [*second[:-1], (second[-1] + 1) % 301]], "int8")
+    with pytest.raises(Mismatch, match="misses being the reference's best"):
+        generation.check(wrong, answer)
+    with pytest.raises(Mismatch, match="2 rows of 8 tokens"):
+        generation.check(answer._replace(tokens=[first]), answer)
+
+
+def test_sampled_tokens_pass_only_as_sampled(inputs):
+    generation = decode.Generation(inputs, 2, 8, 8)
+    answer = generation.engine("fp32", **decode.SAMPLING).run()
+    assert generation.check(answer, answer) == "16 of 16 tokens in the reference's top 50"
+    with pytest.raises(Mismatch):
+        generation.check(answer._replace(top_k=1), answer)
+
+
+def test_the_training_check_catches_a_step_that_learns_nothing(inputs, monkeypatch):
+    def idle(model, options, make_step=train.make_step):
+        step = make_step(model, options)
+        return lambda batches, count, lr: step(batches, count, 0.0)
+
+    monkeypatch.setattr(train, "make_step", idle)
+    rows = harness.measure(train.Training(inputs, 2, 16).workload(), rounds=1).rows
+    assert rows[0].error is None
+    assert "the loss is" in rows[1].error
+
+
+@pytest.mark.parametrize("new_tokens", [1, 2, 9])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_graphed_reference_generates_as_the_plain_one(tiny_folder, device, monkeypatch, new_tokens, compiled):
+    if device == "cpu":  # the same pieces, traced whole but with no graph and no code generation
+        monkeypatch.setattr(graphed, "capture", lambda work, before: work)
+        monkeypatch.setattr(graphed, "_COMPILE", {"fullgraph": True, "dynamic": False, "backend": "eager"})
+    torch.compiler.reset()
+    model = reference.GPT2.from_pretrained(tiny_folder).to(device)
+    generate = graphed.GraphedReference(model, torch.zeros(3, 7).long().to(device), new_tokens, compiled=compiled)
+    for prompts in torch.randint(301, (2, 3, 7), device=device):
+        assert generate(prompts).tolist() == model.generate(prompts, new_tokens)[:, 7:].tolist()
+
+
+def test_costs_agree_with_the_usual_rules_of_thumb():
+    config, limits = PRESETS["gpt2"], hardware.Limits(bandwidth=1, flops=1e9)
+    matrices = 124_439_808 - 1024 * 768 - 121_344  # less the positions and the vectors
+    assert costs.training_floor(limits._replace(flops=1), config, 1, 1) == pytest.approx(6 * matrices, rel=1e-3)
+    assert costs.generation_floor(limits, config, 1, 1, 10, 2, 2) == pytest.approx(10 * 2 * matrices, rel=1e-3)
+
+
+def test_a_short_text_gives_distinct_prompts(inputs, tmp_path):
+    (tmp_path / "text").write_text("the cat", encoding="utf-16")
+    ids = replace(inputs, text_file=tmp_path / "text").tokens(8, 32)
+    assert ids[0, :3].tolist() == [83, 257, 295]  # "t", "he", " cat"
+    assert len({tuple(row) for row in ids}) == 8

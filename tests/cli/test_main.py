@@ -1,0 +1,97 @@
+import json
+import math
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+import gpt2rt
+from gpt2rt.cli import COMMANDS, common, doctor
+
+ROOT = Path(gpt2rt.__file__).parents[1]
+
+
+def replace_doctor(monkeypatch, error):
+    def command():
+        raise error
+
+    monkeypatch.setattr(doctor, "doctor", command)
+
+
+def test_help_lists_every_command_and_imports_nothing_heavy():
+    script = "import sys; sys.modules.update(torch=None, huggingface_hub=None); import gpt2rt.cli as c; c.main([])"
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert [line.split()[0] for line in output.split("Commands:\n")[1].splitlines()] == list(COMMANDS)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(cli, command):
+    status, out, err = cli(command, "-h")
+    assert (status, err) == (0, "")
+    assert out.startswith(f"Usage: gpt2rt {command} ")
+
+
+def test_version(cli):
+    assert cli("--version") == (0, f"gpt2rt {gpt2rt.__version__}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["trian"], "trian"), (["bench", "--fast"], "--fast"), (["bench", "--rounds", "x"], "--rounds")],
+)
+def test_a_usage_mistake_is_one_line(cli, arguments, cause):
+    status, out, err = cli(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [
+        (ValueError("[bold]two\nlines \x1b[2J"), r"[bold]two lines \x1b[2J"),
+        (FileNotFoundError(2, "No such file or directory", "a.txt"), "a.txt: No such file or directory"),
+        (MemoryError(), "out of memory."),
+    ],
+)
+def test_a_users_mistake_is_one_line_of_plain_text(cli, monkeypatch, error, line):
+    replace_doctor(monkeypatch, error)
+    assert cli("doctor") == (1, "", f"gpt2rt: error: {line}\n")
+    monkeypatch.setenv("GPT2RT_DEBUG", "1")
+    with pytest.raises(type(error)):
+        cli("doctor")
+
+
+def test_a_fault_of_ours_keeps_its_traceback(cli, monkeypatch):
+    replace_doctor(monkeypatch, KeyError("bug"))
+    with pytest.raises(KeyError):
+        cli("doctor")
+
+
+def test_a_warning_is_one_line(cli, monkeypatch):
+    monkeypatch.setattr(doctor, "doctor", lambda: warnings.warn("mind this", stacklevel=1))
+    assert cli("doctor") == (0, "", "gpt2rt: warning: mind this\n")
+
+
+def test_ctrl_c_ends_quietly(cli, monkeypatch):
+    replace_doctor(monkeypatch, KeyboardInterrupt())
+    assert cli("doctor") == (130, "", "")
+
+
+def test_a_closed_pipe_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-m", "gpt2rt", "--version"], cwd=ROOT, stdout=writer, stderr=subprocess.PIPE
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_tables_and_json_keep_their_form_whatever_they_hold(capsys):
+    common.print_table(["name", "n"], [["[red]a\nb", 1], ["c", 200]], align="<>")
+    assert capsys.readouterr().out == "name        n\n--------  ---\n[red]a b    1\nc         200\n"
+    common.print_json({"losses": [1.5, math.nan], "folder": Path("run")})
+    assert json.loads(capsys.readouterr().out) == {"losses": [1.5, None], "folder": "run"}
