@@ -12,7 +12,7 @@ from gpt2rt.engine import devices, options, scheduler
 from gpt2rt.engine.draft import Draft, Rules, pieces
 from gpt2rt.engine.inputs import Encoder, Ids, Prompt, as_list, as_prompts
 from gpt2rt.engine.prefixes import Job
-from gpt2rt.engine.results import Completion, Score
+from gpt2rt.engine.results import NOT_FINITE, Completion, Score
 from gpt2rt.engine.runner import Runner
 from gpt2rt.engine.slots import SlotPool
 from gpt2rt.weights import read
@@ -183,6 +183,8 @@ class Engine:
         with self._pool.lock, closing(scheduler.score(self._pool, jobs, slots, length)) as batches:
             for batch in batches:
                 for score, (logprobs, best) in batch:
+                    if math.isnan(logprobs.sum()):
+                        raise ValueError(NOT_FINITE)
                     score.logprobs += logprobs.tolist()
                     score.greedy_ids += best.tolist()
                     done += len(best)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpt2rt.engine.inputs import Ids
-from gpt2rt.engine.results import Completion, FinishReason
+from gpt2rt.engine.results import NOT_FINITE, Completion, FinishReason
 from gpt2rt.engine.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Draft:
     def extend(self, tokens: list[int], logprobs: list[float]) -> None:
         """Take the tokens of one burst, as far as the one that completes a stop string."""
         if not tokens or math.isnan(sum(logprobs)):
-            raise ValueError("the model's logits are not finite: its weights hold NaN, or overflow at this precision")
+            raise ValueError(NOT_FINITE)
         spoken = tokens
         if tokens[-1] in self.rules.stop_tokens:
             spoken, self._stopped = tokens[:-1], "eos" if tokens[-1] == self.rules.eos else "stop"

@@ -5,6 +5,8 @@ from typing import Literal
 
 FinishReason = Literal["eos", "stop", "length", "context"]
 
+NOT_FINITE = "the model's logits are not finite: its weights hold NaN, or overflow at this precision"
+
 
 @dataclass(slots=True)
 class Completion:
