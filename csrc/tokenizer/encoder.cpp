@@ -13,6 +13,25 @@ TokenId* move_down(const TokenId* first, const TokenId* last, TokenId* to) {
 
 }  // namespace
 
+// The cache starts with the words that are one token, about half of the distinct words in English. The commonest go
+// in last, and so keep their places.
+Encoder::Encoder(const Vocabulary& vocabulary, Isa isa) : vocabulary_(vocabulary), isa_(isa) {
+  static_assert(Vocabulary::kPadding >= ShortCache::kMaxBytes);
+  constexpr size_t kLookAhead = 16;
+  const std::span<const TokenId> tokens = vocabulary.whole_tokens();
+  const auto key_of = [&](size_t i) {
+    const std::string_view bytes = vocabulary.bytes(tokens[i]);
+    return Key::from_padded(bytes.data(), bytes.size());
+  };
+  for (size_t i = tokens.size(); i-- > 0;) {
+    if (i >= kLookAhead) __builtin_prefetch(&short_cache_.home(key_of(i - kLookAhead)));
+    const std::string_view bytes = vocabulary.bytes(tokens[i]);
+    // A final 0xFF, which no text has, would look like a key's padding.
+    if (bytes.size() > ShortCache::kMaxBytes || bytes.back() == '\xFF') continue;
+    short_cache_.try_insert(key_of(i), tokens.subspan(i, 1));
+  }
+}
+
 void Encoder::encode(std::string_view text, IdBuffer& ids) {
   const char* limit = text.data() + text.size();
   deferred_.clear();  // an exception may have left some

@@ -14,7 +14,7 @@ namespace gpt2rt::bpe {
 
 class Encoder {
  public:
-  Encoder(const Vocabulary& vocabulary, Isa isa) : vocabulary_(vocabulary), isa_(isa) {}
+  Encoder(const Vocabulary& vocabulary, Isa isa);
 
   // Appends the ids of `text`, which is valid UTF-8.
   void encode(std::string_view text, IdBuffer& ids);

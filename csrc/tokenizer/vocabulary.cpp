@@ -102,6 +102,7 @@ Vocabulary::Vocabulary(std::span<const SpelledToken> tokens, std::span<const Spe
     merges_.emplace_back(left, right);
   }
   index_merges();
+  find_whole_tokens();
 
   const std::vector<TokenId> unreachable = unreachable_tokens();
   for (const SpelledToken& token : added) {
@@ -115,7 +116,7 @@ Vocabulary::Vocabulary(std::span<const SpelledToken> tokens, std::span<const Spe
     }
     define(token, token.spelling);
   }
-  text_.append(kCopyBytes, '\0');
+  text_.append(kPadding, '\0');
 }
 
 void Vocabulary::define(const SpelledToken& token, std::string_view token_bytes) {
@@ -143,18 +144,46 @@ void Vocabulary::index_merges() {
   }
 }
 
+// The bytes of a merge's two sides become its token if each side is whole and no merge reaches across their seam first.
+// Undoing the sides' merges, latest first, visits each pair that ever meets at the seam. That takes a few look-ups,
+// where merging the bytes would take two for each byte.
+void Vocabulary::find_whole_tokens() {
+  constexpr int kNotWhole = -2, kByte = -1;
+  std::vector<int> made_at(size(), kNotWhole);  // the rank of the merge that completes a token
+  for (const TokenId id : byte_tokens_) {
+    if (id != kNoToken) made_at[id] = kByte;
+  }
+  const auto completes = [&](Rank merge) {
+    auto [left, right] = merges_[merge];
+    if (made_at[left] == kNotWhole || made_at[right] == kNotWhole || rank(left, right) != merge) return false;
+    for (int latest; (latest = std::max(made_at[left], made_at[right])) != kByte;) {
+      // Of two equal merges, the one on the right came last.
+      const bool on_right = made_at[right] == latest;
+      left = on_right ? left : merges_[latest].second;
+      right = on_right ? merges_[latest].first : right;
+      if (rank(left, right) <= static_cast<Rank>(latest)) return false;
+    }
+    return true;
+  };
+  for (Rank merge = 0; merge < merges_.size(); ++merge) {
+    if (!completes(merge)) continue;
+    made_at[merged_[merge]] = merge;
+    whole_tokens_.push_back(merged_[merge]);
+  }
+}
+
 std::string Vocabulary::decode(std::span<const int64_t> ids) const {
   size_t total = 0;
   for (const int64_t id : ids) {
     if (static_cast<uint64_t>(id) >= size() || extents_[id].size == 0) throw UnknownToken(std::to_string(id));
     total += extents_[id].size;
   }
-  std::string text(total + kCopyBytes, '\0');
+  std::string text(total + kPadding, '\0');
   char* out = text.data();
   for (const int64_t id : ids) {
     const std::string_view token = bytes(id);
-    std::memcpy(out, token.data(), kCopyBytes);  // a fixed size is one move, and covers nearly every token
-    if (token.size() > kCopyBytes) std::memcpy(out, token.data(), token.size());
+    std::memcpy(out, token.data(), kPadding);  // a fixed size is one move, and covers nearly every token
+    if (token.size() > kPadding) std::memcpy(out, token.data(), token.size());
     out += token.size();
   }
   text.resize(total);

@@ -38,6 +38,8 @@ struct UnknownToken : std::out_of_range {
 
 class Vocabulary {
  public:
+  static constexpr size_t kPadding = 16;
+
   // Ids may have gaps and need not follow the merges' order. `added` tokens are plain text, not spellings, and may
   // repeat entries of `tokens`. Throws std::invalid_argument if the three do not fit together.
   Vocabulary(std::span<const SpelledToken> tokens, std::span<const SpelledMerge> merges,
@@ -46,7 +48,7 @@ class Vocabulary {
   // One more than the largest id.
   size_t size() const { return extents_.size(); }
 
-  // Empty if no token has this id.
+  // Empty if no token has this id. At least `kPadding` bytes may be read from its start.
   std::string_view bytes(TokenId id) const { return {text_.data() + extents_[id].start, extents_[id].size}; }
 
   // Throws UnknownToken.
@@ -56,6 +58,9 @@ class Vocabulary {
 
   // The tokens of several bytes that no merge produces.
   std::vector<TokenId> unreachable_tokens() const;
+
+  // Tokens whose own bytes are known to merge into them and nothing else, in the order of their merges.
+  std::span<const TokenId> whole_tokens() const { return whole_tokens_; }
 
   // Throws std::invalid_argument if the vocabulary lacks this byte.
   TokenId byte_token(uint8_t byte) const {
@@ -73,8 +78,6 @@ class Vocabulary {
   bool can_join(const char* pair) const { return seams_[load<uint16_t>(pair)]; }
 
  private:
-  static constexpr size_t kCopyBytes = 16;  // `decode` copies this much at once; `text_` is padded to match
-
   struct Extent {
     uint32_t start = 0, size = 0;
   };
@@ -82,12 +85,14 @@ class Vocabulary {
   [[noreturn]] static void throw_missing(uint8_t byte);
   void define(const SpelledToken& token, std::string_view bytes);
   void index_merges();
+  void find_whole_tokens();
 
   std::string text_;             // the bytes of all tokens
   std::vector<Extent> extents_;  // by id
   std::array<TokenId, 256> byte_tokens_;
   std::vector<TokenPair> merges_;  // by rank
   std::vector<TokenId> merged_;    // by rank
+  std::vector<TokenId> whole_tokens_;
   MergeTable table_;
   std::vector<Rank> byte_pair_ranks_;  // every merging starts with these, so they skip the hashing
   std::bitset<1 << 16> seams_;
