@@ -6,8 +6,9 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -67,19 +68,22 @@ def _lacking(name: str, present: Collection[str]) -> str:
     return f"there is no field {name!r}" + (f", only {', '.join(map(repr, list(present)[:12]))}" if present else "")
 
 
+def parse_lines(lines: Iterable[str], path: Path, first_number: int) -> Iterator[Record]:
+    """The records on some lines of a JSONL file."""
+    for number, line in enumerate(lines, first_number):
+        line = line.lstrip("\ufeff")  # files that were joined keep their byte-order marks
+        if line and not line.isspace():
+            yield _record(_parse(line.rstrip("\n"), path, number), path, "line", number)
+
+
 def _json_lines(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
-        first = True
-        for number, line in enumerate(file, start=1):
-            line = line.lstrip("\ufeff")  # files that were joined keep their byte-order marks
-            if not line or line.isspace():
-                continue
-            if first and line.lstrip().startswith("["):
-                items = _parse(line + file.read(), path, number)
-                yield from (_record(item, path, "row", row) for row, item in enumerate(items, start=1))
-                return
-            first = False
-            yield _record(_parse(line.rstrip("\n"), path, number), path, "line", number)
+        number, line = next(((n, line) for n, line in enumerate(file, start=1) if line.strip()), (1, ""))
+        if line.lstrip().startswith("["):
+            items = _parse(line + file.read(), path, number)
+            yield from (_record(item, path, "row", row) for row, item in enumerate(items, start=1))
+        else:
+            yield from parse_lines(chain([line], file), path, number)
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:

@@ -20,7 +20,7 @@ def prepare(
     from gpt2rt.data.prepare import prepare as write_shards
 
     options = PrepareOptions.gather(config, **flags)
-    plain = all(path.is_file() and path.suffix == ".txt" for path in inputs)  # only then is the total known
+    plain = all(path.is_file() and path.suffix in (".txt", ".jsonl") for path in inputs)  # only then is the total known
     with progress("tokenizing", sum(path.stat().st_size for path in inputs) if plain else None) as advance:
         statistics = write_shards(inputs, options, advance)
     if as_json:

@@ -5,26 +5,57 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from gpt2rt.data.options import PrepareOptions
-from gpt2rt.records import Record, is_parquet, read_records
-from gpt2rt.textfiles import open_text
+import numpy as np
 
-BLOCK = 1 << 20  # characters
+from gpt2rt.data import utf8
+from gpt2rt.data.options import PrepareOptions
+from gpt2rt.records import Record, is_parquet, parse_lines, read_records
+
+BLOCK = 1 << 20  # bytes
 
 _ARCHIVES = {".7z", ".bz2", ".lz4", ".rar", ".tar", ".tgz", ".zip", ".zst"}
 _JSON = {".json", ".jsonl", ".ndjson"}
-# No token joins a visible character to the white space after it. Line ends come first, since ftfy works by lines.
-_CUTS = (re.compile(r".*\S(?=\n)", re.DOTALL), re.compile(r".*\S(?=[ \t\n])", re.DOTALL))
+# No token joins a visible character to the white space after it. The look-behinds spell Unicode's white space in UTF-8.
+_LAST_CUT = re.compile(
+    rb".+(?=[ \t\n])(?<!\s)(?<!\xc2[\x85\xa0])(?<!\xe2\x80[\x80-\x8a\xa8\xa9\xaf])"
+    rb"(?<!\xe1\x9a\x80|\xe2\x81\x9f|\xe3\x80\x80)",
+    re.DOTALL,
+)
 
 
 class Piece(NamedTuple):
     text: str
     first: bool = True  # of its document
     last: bool = True
+
+
+class Excerpt(NamedTuple):
+    """A piece of a text file, not yet known to be valid UTF-8."""
+
+    text: bytes
+    path: Path
+    first: bool
+    last: bool
+
+
+class Lines(NamedTuple):
+    """Whole lines of a JSONL file, left for a worker to parse."""
+
+    text: bytes
+    path: Path
+    first_number: int
+
+    def records(self) -> Iterator[Record]:
+        lines = (utf8.decode(line, self.path) for line in self.text.split(b"\n"))
+        return parse_lines(lines, self.path, self.first_number)
+
+
+Part = Piece | Excerpt | Lines
 
 
 def find_files(paths: Iterable[Path], pattern: str, skip: Callable[[Path], bool]) -> list[Path]:
@@ -73,21 +104,27 @@ def check_formats(files: list[Path], options: PrepareOptions) -> None:
         raise ValueError(f"--text-field needs records, but {texts[0]} is read as text. Give --format records")
 
 
-def read_pieces(files: Iterable[Path], options: PrepareOptions, dropped: Counter[str]) -> Iterator[Piece]:
-    """The documents, apart from those that `dropped` counts by their cause."""
-    separator = options.separator and options.separator.replace(r"\n", "\n")
+def read_parts(files: Iterable[Path], options: PrepareOptions, dropped: Counter[str]) -> Iterator[Part]:
+    """The corpus in order. `dropped` counts, by cause, the documents that are left out at this stage."""
+    separator = (options.separator or "").replace(r"\n", "\n").encode(errors="surrogateescape")
     for file in files:
-        records = holds_records(file, options)
-        for piece in _from_records(file, options, dropped) if records else _from_text(file, separator):
-            if piece.first and piece.last and (not piece.text or piece.text.isspace()):
-                dropped["empty"] += 1
-            else:
-                yield piece
+        if not holds_records(file, options):
+            yield from _excerpts(file, separator)
+        elif is_json_lines(file):
+            yield from _lines(file)
+        else:
+            columns = [options.text_field, *([options.url_field] if options.drop_hosts else [])]
+            yield from documents(read_records(file, columns), options, dropped)
 
 
-def _from_records(path: Path, options: PrepareOptions, dropped: Counter[str]) -> Iterator[Piece]:
+def is_json_lines(path: Path) -> bool:
+    """Whether a file of records surely is JSONL. A pipe can be read only once, so it is not asked."""
+    return path.is_file() and not is_parquet(path) and next(utf8.read_blocks(path, 256), b"").lstrip()[:1] == b"{"
+
+
+def documents(records: Iterable[Record], options: PrepareOptions, dropped: Counter[str]) -> Iterator[Piece]:
     hosts = {_host(host) for host in (options.drop_hosts or "").split(",") if host.strip()}
-    for record in read_records(path, [options.text_field, *([options.url_field] if hosts else [])]):
+    for record in records:
         if hosts and _comes_from(record, options.url_field, hosts):
             dropped["host"] += 1
         else:
@@ -108,28 +145,37 @@ def _comes_from(record: Record, field: str, hosts: set[str]) -> bool:
     return any(".".join(labels[start:]) in hosts for start in range(len(labels)))
 
 
-def _from_text(path: Path, separator: str | None) -> Iterator[Piece]:
-    def piece(text: str, last: bool) -> Piece:
+def _lines(path: Path) -> Iterator[Lines]:
+    unfinished: list[bytes] = []
+    number = 1
+    for block in utf8.read_blocks(path, BLOCK):
+        if end := block.rfind(b"\n") + 1:
+            yield Lines(b"".join([*unfinished, memoryview(block)[:end]]), path, number)
+            unfinished, number = [], number + int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        unfinished.append(block[end:])
+    yield Lines(b"".join(unfinished), path, number)
+
+
+def _excerpts(path: Path, separator: bytes) -> Iterator[Excerpt]:
+    def excerpt(text: bytes, last: bool) -> Excerpt:
         if separator:  # the line breaks around a separator are a part of it
-            text = text.lstrip("\n") if first else text
-            text = text.rstrip("\n") if last else text
-        return Piece(text, first, last)
+            text = text.lstrip(b"\n") if first else text
+            text = text.rstrip(b"\n") if last else text
+        return Excerpt(text, path, first, last)
 
-    rest, first, divided = "", True, False
-    with open_text(path) as file:
-        while block := file.read(max(BLOCK, len(rest))):  # text with nowhere to cut doubles, and so stays linear
-            if "\0" * 4 in block[:4096]:
-                raise ValueError(f"{path} is not text. In a folder, --include chooses the files to read")
-            *documents, rest = (rest + block).split(separator) if separator else [rest + block]
-            for document in documents:
-                yield piece(document, last=True)
-                first = divided = True
-            if len(rest) >= BLOCK and (cut := _last_cut(rest, len(rest) - len(separator or ""))):
-                yield piece(rest[:cut], last=False)
-                rest, first = rest[cut:], False
+    rest, first, divided = b"", True, False
+    blocks = utf8.read_blocks(path, BLOCK)
+    # Text with nowhere to cut is doubled before the next try, which keeps the work linear.
+    while more := list(islice(blocks, max(len(rest) // BLOCK, 1))):
+        if bytes(4) in more[0][:4096]:
+            raise ValueError(f"{path} is not text. In a folder, --include chooses the files to read")
+        rest = b"".join([rest, *more])
+        *finished, rest = rest.split(separator) if separator else [rest]
+        for document in finished:
+            yield excerpt(document, last=True)
+            first = divided = True
+        if len(rest) >= BLOCK and (cut := _LAST_CUT.match(rest, 0, len(rest) - len(separator))):
+            yield excerpt(cut[0], last=False)
+            rest, first = rest[cut.end() :], False
     if not (divided and first and not rest.strip()):  # a separator may end the last document too
-        yield piece(rest, last=True)
-
-
-def _last_cut(text: str, end: int) -> int:
-    return next((match.end() for cut in _CUTS if (match := cut.match(text, 0, end))), 0)
+        yield excerpt(rest, last=True)

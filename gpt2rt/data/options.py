@@ -27,7 +27,9 @@ class PrepareOptions(Options):
     url_field: str = option("url", help="The field of a record that --drop-hosts reads.")
     repair: bool = option(False, help="Repair mojibake, HTML entities and the like with ftfy, which is slow.")
     shard_tokens: int = option(100_000_000, low=1000, high=MAX_SHARD_TOKENS, help="Tokens a shard.")
-    threads: int | None = option(None, low=1, high=1024, decisive=False, help="By default, one for each core.")
+    threads: int | None = option(
+        None, low=1, high=1024, decisive=False, help="Workers. By default one for each core, up to 16."
+    )
     overwrite: bool = option(False, decisive=False, help="Replace other shards that the folder holds.")
 
     def __post_init__(self) -> None:

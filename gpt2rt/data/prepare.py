@@ -1,43 +1,37 @@
 """From a corpus to token shards, as a stream.
 
 This thread reads and writes in order, while a pool tokenizes a few batches ahead of it. So memory does not depend on
-the corpus's size, and the result does not depend on the number of threads.
+the corpus's size, and the result does not depend on the number of workers.
 """
 
 import errno
 import hashlib
 import json
-import multiprocessing
 import os
 import shutil
-import signal
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gpt2rt.data.corpus import BLOCK, Piece, check_formats, find_files, read_pieces
+from gpt2rt.data.corpus import BLOCK, check_formats, find_files, holds_records, read_parts
 from gpt2rt.data.dataset import MANIFEST, SCRATCH, TOKENIZER, VERSION, open_dataset, read_manifest, shard_files
+from gpt2rt.data.encoder import Encoded, Encoder
 from gpt2rt.data.options import PrepareOptions
 from gpt2rt.data.shards import ShardWriter, Tokens
 from gpt2rt.files import atomic_path
 from gpt2rt.locks import exclusive
+from gpt2rt.records import is_parquet
 from gpt2rt.tokenizer import Tokenizer
 
 _MOST_HELD_OUT = 10_000_000
-_BATCH_PIECES = 4096
+_WORTH_PROCESSES = 100_000_000  # bytes of JSONL; ftfy is a hundred times slower
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-class _Encoded(NamedTuple):
-    pieces: list[Piece]
-    ids: np.ndarray
-    ends: list[int]  # of each piece's ids
 
 
 def prepare(
@@ -45,7 +39,7 @@ def prepare(
 ) -> dict[str, Any]:
     """Write the shards, unless the folder already has those of this very job, and return their statistics.
 
-    `advance` is called with each amount of characters done.
+    `advance` is called with each number of bytes done.
     """
     out = options.out
     find = partial(find_files, pattern=options.include, skip=partial(_is_output, out=out))
@@ -129,12 +123,11 @@ def _write(
     dropped: Counter[str] = Counter()
     seen: set[bytes] | None = set() if options.dedupe else None
     documents = 0
-    with ExitStack() as stack:
-        encode = _Encoder(tokenizer, options, stack)
+    with closing(Encoder(tokenizer, options, _needs_processes(files + val_files, options))) as encode:
         for writer, sources in ((val, val_files), (train, files)):  # a document in both stays on the held-out side
-            documents += _append(writer, encode(read_pieces(sources, options, dropped)), seen, dropped, advance)
+            documents += _append(writer, encode(read_parts(sources, options, dropped)), seen, dropped, advance)
     if train.length < 2:
-        causes = ", ".join(f"{count:,} {cause}" for cause, count in dropped.items())
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in dropped.items() if count)
         raise ValueError("there is no text to train on" + (f" (documents dropped: {causes})" if causes else ""))
     if not val_files:
         _hold_out_end(train, val, options.val_fraction, tokenizer.eot_token)
@@ -148,91 +141,40 @@ def _write(
     }
 
 
-class _Encoder:
-    """Turns pieces into batches of ids, in order. Each document starts with the end-of-text token."""
-
-    def __init__(self, tokenizer: Tokenizer, options: PrepareOptions, stack: ExitStack) -> None:
-        self.tokenizer = tokenizer
-        self.workers = options.threads or _cores()
-        self.repairers = None
-        if options.repair:
-            _repair([])  # fails here, and clearly, if ftfy is missing
-        if options.repair and self.workers > 1:  # ftfy is pure Python, so threads would take turns
-            deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is this process's to answer
-            self.repairers = ProcessPoolExecutor(self.workers, multiprocessing.get_context("spawn"), deaf)
-            stack.callback(self.repairers.shutdown, cancel_futures=True)
-        self.repair = options.repair
-        self.threads = ThreadPoolExecutor(self.workers, "encoder")
-        stack.callback(self.threads.shutdown, cancel_futures=True)
-
-    def __call__(self, pieces: Iterable[Piece]) -> Iterator[_Encoded]:
-        coming: deque[Future[_Encoded]] = deque()
-        for batch in _batches(pieces):
-            coming.append(self.threads.submit(self._encode, batch))
-            if len(coming) > 2 * self.workers:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
-
-    def _encode(self, pieces: list[Piece]) -> _Encoded:
-        texts = [piece.text for piece in pieces]
-        if self.repair:
-            texts = self.repairers.submit(_repair, texts).result() if self.repairers else _repair(texts)
-        ids, lengths = self.tokenizer.encode_documents(texts, num_threads=1)
-        firsts = np.array([piece.first for piece in pieces])
-        ids = np.insert(ids, (lengths.cumsum() - lengths)[firsts], self.tokenizer.eot_token)
-        return _Encoded(pieces, ids, (lengths + firsts).cumsum().tolist())
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _repair(texts: list[str]) -> list[str]:
-    try:
-        import ftfy
-    except ImportError:
-        raise ImportError("--repair needs `pip install 'gpt2rt[data]'`") from None
-    return [ftfy.fix_text(text) for text in texts]
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text)
-        if size >= BLOCK // 2 or len(batch) == _BATCH_PIECES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _needs_processes(files: list[Path], options: PrepareOptions) -> bool:
+    """Whether there is enough work that holds the GIL to pay for starting them."""
+    slow = (file for file in files if options.repair or (holds_records(file, options) and not is_parquet(file)))
+    return sum(file.stat().st_size for file in slow) > (_WORTH_PROCESSES // 100 if options.repair else _WORTH_PROCESSES)
 
 
 def _append(
     writer: ShardWriter,
-    batches: Iterable[_Encoded],
+    batches: Iterable[Encoded],
     seen: set[bytes] | None,
     dropped: Counter[str],
     advance: Callable[[int], None],
 ) -> int:
     """Write the batches and count their documents. One that turns out to be in `seen` is taken back."""
     documents, document_start, digest = 0, 0, hashlib.sha256()
-    for pieces, ids, ends in batches:
-        documents += sum(piece.first for piece in pieces)
-        written = 0
-        for piece, start, end in zip(pieces, [0, *ends], ends, strict=False) if seen is not None else ():
-            if piece.first:
-                document_start, digest = writer.length + start - written, hashlib.sha256()
-            digest.update(ids[start:end].data)
-            if piece.last and seen is not None:
-                if (key := digest.digest()[:16]) in seen:
+    for batch in batches:
+        ids, written = batch.ids, 0
+        documents += int(batch.firsts.sum())
+        dropped.update(batch.dropped)
+        if seen is not None:
+            bounds = pairwise([0, *batch.ends.tolist()])
+            for (start, end), first, last in zip(bounds, batch.firsts, batch.lasts, strict=True):
+                if first:
+                    document_start, digest = writer.length + start - written, hashlib.sha256()
+                digest.update(ids[start:end].data)
+                if last and (key := digest.digest()[:16]) not in seen:
+                    seen.add(key)
+                elif last:
                     writer.write(ids[written:start])
                     writer.truncate(document_start)
                     written, documents = end, documents - 1
                     dropped["duplicate"] += 1
-                seen.add(key)
         writer.write(ids[written:])
-        advance(sum(len(piece.text) for piece in pieces))
+        advance(batch.size)
     return documents
 
 

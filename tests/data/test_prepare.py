@@ -2,7 +2,10 @@ import errno
 import gzip
 import json
 import lzma
+import os
+import re
 import shutil
+import threading
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -95,23 +98,31 @@ def test_every_form_gives_the_same_ids(run, stored, ids_of, form):
     assert (statistics["documents"], statistics["train_tokens"]) == (3, len(stored()))
 
 
-@given(st.lists(st.sampled_from([*" \n\t\x1c\xa0'se1.é", " the", "\n\n", "<>"]), min_size=1, max_size=60), st.data())
+@given(
+    st.lists(
+        st.sampled_from([*" \n\r\t\x1c\x85\xa0\u2009\u3000'se1.é。", "\r\n", " the", "\n\n", "<>"]),
+        min_size=1,
+        max_size=60,
+    ),
+    st.data(),
+)
 def test_cutting_a_file_into_blocks_changes_no_token(tmp_path_factory, tokenizer, parts, choices):
     text, separator = "x" + "".join(parts), choices.draw(st.sampled_from([None, "<>", "\n\n"]))
     path = tmp_path_factory.mktemp("text") / "a.txt"
-    path.write_text(text, encoding="utf-8")
+    path.write_bytes(text.encode(choices.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))))
+    text = re.sub("\r\n?", "\n", text)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus, "BLOCK", choices.draw(st.integers(1, 9)))
-        pieces = list(corpus.read_pieces([path], PrepareOptions(out=path, separator=separator), Counter()))
+        pieces = list(corpus.read_parts([path], PrepareOptions(out=path, separator=separator), Counter()))
     documents = [part.strip("\n") for part in text.split(separator)] if separator else [text]
-    expected = [id for part in documents if part.strip() for id in (-1, *tokenizer.encode_ordinary(part))]
+    expected = [id for part in documents if part.encode().strip() for id in (-1, *tokenizer.encode_ordinary(part))]
+    pieces = [piece for piece in pieces if piece.text.strip() or not (piece.first and piece.last)]
     assert [id for p in pieces for id in [-1] * p.first + tokenizer.encode_ordinary(p.text)] == expected
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_one_long_file_is_split_into_shards_and_a_held_out_end(run, stored, ids_of, monkeypatch, threads):
     monkeypatch.setattr(corpus, "BLOCK", 1000)
-    monkeypatch.setattr("gpt2rt.data.prepare.BLOCK", 1000)
     statistics = run({"a.txt": TEXT}, val_fraction=None, shard_tokens=1000, threads=threads)
     assert stored() + stored("val") == ids_of(TEXT)
     assert statistics["val_tokens"] == len(stored("val")) == len(ids_of(TEXT)) // 20
@@ -131,7 +142,6 @@ def test_named_held_out_files_stay_out_of_training(run, stored, ids_of, tmp_path
 
 def test_duplicates_are_dropped_whatever_their_length(run, stored, ids_of, monkeypatch):
     monkeypatch.setattr(corpus, "BLOCK", 1000)
-    monkeypatch.setattr("gpt2rt.data.prepare.BLOCK", 1000)
     texts = ["a", TEXT, "b", "a", "a", TEXT, " ", TEXT + "!", "c", "b"]
     statistics = run({f"{number}.txt": text for number, text in enumerate(texts)}, dedupe=True, shard_tokens=5000)
     assert stored() == ids_of("a", TEXT, "b", TEXT + "!", "c")
@@ -147,9 +157,28 @@ def test_hosts_are_dropped_with_their_subdomains(run, stored, ids_of):
     assert stored() == ids_of(*map(str, kept))
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_repair_comes_before_deduplication(run, stored, ids_of, threads):
-    run({"a.txt": "cafÃ© &amp; tea", "b.txt": "café & tea"}, repair=True, dedupe=True, threads=threads)
+def test_processes_give_what_one_thread_gives(run, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "BLOCK", 1000)
+    monkeypatch.setattr("gpt2rt.data.prepare._WORTH_PROCESSES", 10_000)
+    records = [{"text": text} for text in [*TEXT.split("\n\n"), TEXT, "", "Ã©"]]
+    files = {"a.jsonl": "\n".join(map(json.dumps, records)), "b.txt": TEXT}
+    options = {"dedupe": True, "repair": True}
+    expected = run(files, out=tmp_path / "expected", threads=1, **options)
+    monkeypatch.setattr("gpt2rt.data.encoder.ThreadPoolExecutor", None)
+    assert run({}, threads=2, **options) == expected and stored() == stored(folder=tmp_path / "expected")
+    with pytest.raises(ValueError, match=rf"a\.jsonl, line {len(records) + 2}: not valid JSON"):
+        run({"a.jsonl": files["a.jsonl"] + "\n\n{"}, threads=2, overwrite=True)
+
+
+def test_a_pipe(tmp_path, tiny_folder, stored, ids_of):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_text, args=(JSONL,), daemon=True).start()
+    prepare([tmp_path / "pipe"], PrepareOptions(out=tmp_path / "out", tokenizer=tiny_folder, format="records"))
+    assert stored() + stored("val") == ids_of(*DOCUMENTS)
+
+
+def test_repair_comes_before_deduplication(run, stored, ids_of):
+    run({"a.txt": "cafÃ© &amp; tea", "b.txt": "café & tea"}, repair=True, dedupe=True)
     assert stored() == ids_of("café & tea")
 
 
@@ -184,6 +213,7 @@ def test_memory_does_not_grow_with_the_corpus(run, tmp_path, monkeypatch):
         ({"a.jsonl": JSONL + '\n{"body": ""}'}, {}, r"a\.jsonl, line 5: there is no field 'text', only 'body'"),
         ({"a.jsonl": '{"text": ["a"]}'}, {}, r"line 1: 'text' must be text"),
         ({"a.txt": b"fine\ncaf\xe9"}, {}, r"a\.txt, line 2: not valid UTF-8"),
+        ({"a.jsonl": JSONL.encode() + b'{"text": "caf\xe9"}'}, {}, r"a\.jsonl, line 4: not valid UTF-8"),
         ({"a.txt.gz": gzip.compress(TEXT.encode())[:-99]}, {}, "truncated"),
         ({"a.parquet": "text"}, {}, "cannot be read as Parquet"),
         ({"a.dat": b"head" + bytes(99)}, {}, "is not text"),

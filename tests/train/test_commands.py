@@ -26,7 +26,7 @@ def test_from_text_to_a_model_that_generates_what_it_learned(tmp_path, tiny_fold
     status, output, _ = cli("prepare", "corpus.txt", "--out", "data", "--tokenizer", tiny_folder, "--json")
     assert status == 0 and json.loads(output)["documents"] == 1
 
-    (tmp_path / "run.toml").write_text('n_layer = 1\nn_embd = 32\nseq_len = 32\nlr = 0.01\nsample_prompt = "the cat"')
+    (tmp_path / "run.toml").write_text('n_layer = 1\nn_embd = 32\nseq_len = 31\nlr = 0.01\nsample_prompt = "the cat"')
     arguments = ("--data", "data", "--out", "run", "--steps", 80, "--sample-tokens", 4, "--device", "cpu", "--json")
     status, output, error = cli("train", "--config", "run.toml", *arguments)
     result = json.loads(output)

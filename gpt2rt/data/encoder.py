@@ -1,0 +1,137 @@
+"""Parsing, filtering, repairing and tokenizing a corpus's parts, on a pool that works a few batches ahead.
+
+The tokenizer releases the GIL, so threads suffice for plain text. JSON and ftfy hold it, and get processes.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+
+from gpt2rt.data import corpus, utf8
+from gpt2rt.data.corpus import Excerpt, Lines, Part, Piece
+from gpt2rt.data.options import PrepareOptions
+from gpt2rt.engine import cpu_cores
+from gpt2rt.tokenizer import Tokenizer
+
+_BATCH_PARTS = 4096
+_MOST_WORKERS = 16  # by default: one reader feeds no more, and each has a tokenizer's caches
+
+
+class Encoded(NamedTuple):
+    """A batch of pieces. Each document starts with the end-of-text token."""
+
+    ids: np.ndarray
+    ends: np.ndarray  # of each piece's ids
+    firsts: np.ndarray  # whether a piece starts its document
+    lasts: np.ndarray
+    dropped: Counter[str]  # documents, by cause
+    size: int  # bytes or characters read
+
+
+@dataclass(frozen=True)
+class _Work:
+    tokenizer: Tokenizer
+    options: PrepareOptions
+
+    def __call__(self, parts: list[Part]) -> Encoded:
+        dropped: Counter[str] = Counter()
+        found: list[Piece | Excerpt] = []
+        for part in parts:
+            found += corpus.documents(part.records(), self.options, dropped) if isinstance(part, Lines) else [part]
+        pieces = [p for p in found if (p.text and not p.text.isspace()) or not (p.first and p.last)]
+        dropped["empty"] = len(found) - len(pieces)
+        ids, lengths = self._tokenize(pieces)
+        firsts, lasts = np.array([p.first for p in pieces], bool), np.array([p.last for p in pieces], bool)
+        ids = ids.astype(np.uint16) if self.tokenizer.n_vocab <= 1 << 16 else ids
+        ids = np.insert(ids, (lengths.cumsum() - lengths)[firsts], self.tokenizer.eot_token)
+        return Encoded(ids, (lengths + firsts).cumsum(), firsts, lasts, dropped, sum(len(part.text) for part in parts))
+
+    def _tokenize(self, pieces: list[Piece | Excerpt]) -> tuple[np.ndarray, np.ndarray]:
+        if self.options.repair:
+            import ftfy
+
+            return self.tokenizer.encode_documents([ftfy.fix_text(_string(piece)) for piece in pieces], num_threads=1)
+        try:
+            return self.tokenizer.encode_documents([piece.text for piece in pieces], num_threads=1)
+        except ValueError:
+            for piece in pieces:
+                _string(piece)  # names the file and the line, if the cause is a byte that is not UTF-8
+            raise
+
+
+def _string(piece: Piece | Excerpt) -> str:
+    return utf8.decode(piece.text, piece.path) if isinstance(piece, Excerpt) else piece.text
+
+
+class Encoder:
+    """The result depends neither on the number of workers nor on their kind."""
+
+    def __init__(self, tokenizer: Tokenizer, options: PrepareOptions, processes: bool) -> None:
+        if options.repair and not find_spec("ftfy"):
+            raise ImportError("--repair needs `pip install 'gpt2rt[data]'`")
+        self._workers = options.threads or min(max(round(cpu_cores.available()), 1), _MOST_WORKERS)
+        work = _Work(tokenizer, options)
+        self._pool: Executor
+        self._work: Callable[[list[Part]], Encoded]
+        if processes and self._workers > 1:
+            self._pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"), _start_child, (work,))
+            self._work = _work_in_child
+        else:
+            self._pool, self._work = ThreadPoolExecutor(self._workers, "encoder"), work
+
+    def __call__(self, parts: Iterable[Part]) -> Iterator[Encoded]:
+        coming: deque[Future[Encoded]] = deque()
+        try:
+            for batch in _batches(parts):
+                coming.append(self._pool.submit(self._work, batch))
+                if len(coming) > 2 * self._workers:
+                    yield coming.popleft().result()
+            while coming:
+                yield coming.popleft().result()
+        except BrokenExecutor:
+            raise OSError("a worker process was killed, perhaps for lack of memory. Try fewer --threads") from None
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    batch, size = [], 0
+    for part in parts:
+        batch.append(part)
+        size += len(part.text)
+        if size >= corpus.BLOCK // 2 or len(batch) == _BATCH_PARTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+_child_work: _Work
+
+
+def _start_child(work: _Work) -> None:
+    """A child leaves Ctrl-C to its parent, and ends with it however that ends."""
+
+    def follow() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    global _child_work
+    _child_work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _work_in_child(parts: list[Part]) -> Encoded:
+    return _child_work(parts)
