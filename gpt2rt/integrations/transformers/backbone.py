@@ -15,7 +15,8 @@ from gpt2rt.integrations.transformers.stock import CACHE, drop_rate, surrounding
 
 _TENSORS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
 _OPTIONS = (CACHE, "use_cache", "output_attentions", "output_hidden_states", "return_dict")
-_PASSED_DOWN = ("num_items_in_batch", "shift_labels", "cache_position")  # transformers' backbone ignores these too
+# `Trainer` and `generate` pass these down, and transformers' backbone ignores them too.
+_PASSED_DOWN = ("num_items_in_batch", "shift_labels", "cache_position", "tokenizer")
 _KNOWN = frozenset(_TENSORS + _OPTIONS + _PASSED_DOWN)
 
 

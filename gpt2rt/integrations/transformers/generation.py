@@ -33,7 +33,7 @@ _PROCESSORS = (
     generation.LogitNormalization,
 )
 _NATIVE_CRITERIA = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
-_KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", CACHE)
+_KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", CACHE)
 _RECORDS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 

@@ -1,0 +1,121 @@
+"""What test_table.py cannot compare token for token: random draws, changing weights, precisions and real text."""
+
+import threading
+
+import pytest
+import torch
+import transformers
+from scipy.stats import chisquare
+
+import gpt2rt
+from gpt2rt.integrations.transformers import last_path
+from tests.integrations.transformers.models import IDS, assert_same, build, pair
+from tests.tolerance import assert_close
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 3.0}, {"temperature": 2.0, "top_k": 0, "top_p": 0.5, "repetition_penalty": 1.5}],
+    ids=["the default top_k of 50", "top_p"],
+)
+def test_samples_follow_the_stock_distribution(options):
+    stock, model = pair()
+    options = options | {"inputs": IDS[:1, :3], "do_sample": True, "max_new_tokens": 1}
+    chances = (
+        stock.generate(**options, output_scores=True, return_dict_in_generate=True).scores[0][0].double().softmax(0)
+    )
+    counts = model.generate(**options, num_return_sequences=1500)[:, -1].bincount(minlength=len(chances))
+    assert last_path(model).kind == "fast"
+    assert (counts > 0).tolist() == (chances > 0).tolist()
+    assert chisquare(counts[chances > 0], 1500 * chances[chances > 0]).pvalue > 1e-3
+
+
+def test_sampling_follows_the_seed_of_torch():
+    model, texts = gpt2rt.patch(build()), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        texts += [model.generate(IDS, do_sample=True, max_new_tokens=8).tolist() for _ in range(2)]
+    assert texts[:2] == texts[2:4] and texts[0] != texts[1] and texts[0] != texts[4]
+
+
+def train(model):
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=2.0).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        train,
+        lambda model: model.transformer.h[1].mlp.c_proj.weight.data.neg_(),
+        lambda model: model.transformer.ln_f.bias.data[5].fill_(20),
+        lambda model: setattr(model.transformer.wpe.weight, "data", model.transformer.wpe.weight.data.flip(0)),
+        lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(model.lm_head.weight.flip(0))),
+        lambda model: model.load_state_dict(
+            {name: -tensor for name, tensor in model.state_dict().items()} | {"transformer.ln_f.weight": torch.ones(64)}
+        ),
+    ],
+)
+def test_changed_weights_are_never_served_stale(change):
+    stock, model = pair()
+    before = model.generate(IDS, max_new_tokens=8)
+    change(stock), change(model)
+    after = model.generate(IDS, max_new_tokens=8)
+    assert last_path(model).kind == "fast" and not torch.equal(after, before)
+    assert_same(after, stock.generate(IDS, max_new_tokens=8))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights"), [(torch.float32, "fp32"), (torch.float16, "fp16"), (torch.bfloat16, "fp32")]
+)
+def test_the_engine_keeps_the_models_precision(dtype, weights):
+    stock, model = (model.to(dtype) for model in pair())
+    assert_same(model.generate(IDS, max_new_tokens=4), stock.float().generate(IDS, max_new_tokens=4))
+    assert f"{weights} weights" in last_path(model).ran_on
+
+
+def test_a_text_streamer_in_another_thread_and_stop_strings(tiny_folder):
+    stock, model = pair()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_folder)
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=120)
+    thread = threading.Thread(
+        target=model.generate, args=[IDS[:1]], kwargs={"streamer": streamer, "max_new_tokens": 20}
+    )
+    thread.start()
+    tokens = stock.generate(IDS[:1], max_new_tokens=20)[0, 9:]
+    assert "".join(streamer) == tokenizer.decode(tokens)
+    thread.join()
+    assert last_path(model).kind == "fast"
+
+    word = next(text for text in tokenizer.batch_decode(tokens[3:, None]) if text.strip().isalnum() and text.isascii())
+    options = {"stop_strings": word, "tokenizer": tokenizer, "max_new_tokens": 20}
+    assert_same(stopped := model.generate(IDS[:1], **options), stock.generate(IDS[:1], **options))
+    assert stopped.shape[1] < 29 and last_path(model).kind == "fast"
+
+
+@pytest.mark.hub("distilgpt2")
+def test_a_pretrained_model_gives_the_stock_text_and_loss():
+    folder = gpt2rt.hub.locate("distilgpt2", "model")
+    model = transformers.GPT2LMHeadModel.from_pretrained(folder)
+    ids = torch.tensor([[464, 3290, 3332, 319, 262], [50256, 50256, 40, 1101, 257]])
+    inputs, results = {"input_ids": ids, "attention_mask": (ids != 50256).long()}, []
+    for prepare in (gpt2rt.unpatch, gpt2rt.patch):
+        with torch.no_grad():
+            results += [prepare(model)(**inputs, labels=ids), model.generate(**inputs, max_new_tokens=8)]
+    assert last_path(model).kind == "fast"
+    assert_same(results[2:], results[:2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_on_a_gpu_each_token_is_the_best_to_within_rounding(dtype):
+    exact, model = build().cuda(), gpt2rt.patch(build(), strict=True).to("cuda", dtype)
+    ids = IDS.cuda()
+    for _ in range(2):
+        output = model.generate(ids, max_new_tokens=16, eos_token_id=None)
+        logits = exact(output[:, :-1]).logits[:, ids.shape[1] - 1 :]
+        assert_close(logits.gather(2, output[:, ids.shape[1] :, None])[..., 0], logits.amax(2), dtype)
+        for each in (exact, model):
+            each.transformer.h[1].mlp.c_proj.weight.data.neg_()
+    assert "PyTorch" not in last_path(model).ran_on
+    assert_same(model.cpu().generate(IDS, max_new_tokens=1).shape, torch.Size([3, 10]))

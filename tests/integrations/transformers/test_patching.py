@@ -1,0 +1,285 @@
+"""`patch` and `unpatch`: what they change, what they leave alone, and how a call reports its path."""
+
+import copy
+import gc
+import inspect
+import logging
+import pickle
+import weakref
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+
+import gpt2rt
+from gpt2rt import ops
+from gpt2rt.integrations.transformers import GPT2LMHeadModel, last_path
+from tests.checkpoints import TINY
+from tests.integrations.transformers.models import (
+    CACHE,
+    IDS,
+    LEFT,
+    NO_DROPOUT,
+    RIGHT,
+    assert_same,
+    assert_same_gradients,
+    build,
+    pair,
+    spy,
+)
+from tests.tolerance import assert_close
+
+CHOICES = IDS.repeat(2, 1).view(2, 3, 9)
+HEADS = {
+    "GPT2Model": {"input_ids": None, "inputs_embeds": torch.linspace(-1, 1, 3 * 9 * 64).view(3, 9, 64).sin()},
+    "GPT2LMHeadModel": {"labels": IDS},
+    "GPT2ForSequenceClassification": {"labels": torch.tensor([0, 1, 1])},
+    "GPT2ForTokenClassification": {"labels": LEFT},
+    "GPT2ForQuestionAnswering": {"start_positions": torch.tensor([0, 1, 2]), "end_positions": torch.tensor([3, 4, 5])},
+    "GPT2DoubleHeadsModel": {
+        "input_ids": CHOICES,
+        "attention_mask": RIGHT.repeat(2, 1).view(2, 3, 9),
+        "labels": CHOICES,
+        "mc_token_ids": torch.tensor([[8, 4, 6], [1, 2, 3]]),
+        "mc_labels": torch.tensor([2, 0]),
+    },
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_each_head_gives_the_stock_outputs_and_gradients(name, return_dict, monkeypatch):
+    stock, model = pair(getattr(transformers, name), pad_token_id=0)
+    arguments = {"input_ids": IDS, "attention_mask": RIGHT, "return_dict": return_dict} | HEADS[name]
+    calls = spy(monkeypatch, ops, "attention", "mlp", "linear_cross_entropy")
+    expected, actual = stock(**arguments), model(**arguments)
+    assert_same(actual, expected)
+    assert last_path(model).kind == "fast"
+    assert calls["attention"] == calls["mlp"] == TINY.n_layer
+    assert calls["linear_cross_entropy"] == hasattr(model, "lm_head")
+
+    for output in (expected, actual):
+        sum(field.sin().sum() for field in output[:4] if isinstance(field, torch.Tensor)).backward()
+    assert_same_gradients(model, stock)
+
+
+def test_the_double_heads_model_generates_on_the_engine():
+    stock, model = pair(transformers.GPT2DoubleHeadsModel)
+    assert_same(model.generate(IDS, max_new_tokens=5), stock.generate(IDS, max_new_tokens=5))
+    assert last_path(model).kind == "fast"
+
+
+def test_nothing_else_about_the_model_changes():
+    other, model = build(), build()
+    parameters, text, kinds = dict(model.named_parameters()), repr(model), [type(m) for m in model.modules()]
+    attributes = set(vars(model))
+    assert gpt2rt.patch(gpt2rt.patch(model)) is model
+    assert list(dict(model.named_parameters())) == list(parameters)
+    assert all(parameter is parameters[name] for name, parameter in model.named_parameters())
+    assert list(model.state_dict()) == list(other.state_dict())
+    assert repr(model) == text and isinstance(model, transformers.GPT2LMHeadModel)
+    for method in ("forward", "generate"):
+        assert inspect.signature(getattr(model, method)) == inspect.signature(getattr(other, method))
+    assert type(other) is type(build()) is transformers.GPT2LMHeadModel
+
+    assert gpt2rt.unpatch(gpt2rt.unpatch(model)) is model
+    assert [type(module) for module in model.modules()] == kinds and set(vars(model)) == attributes
+
+
+def test_other_instances_and_an_unpatched_one_stay_off_our_ops(monkeypatch):
+    other, model = pair()
+    calls = spy(monkeypatch, ops, "attention")
+    assert torch.equal(other(IDS).logits, gpt2rt.unpatch(model)(IDS).logits)
+    assert not calls
+    with pytest.raises(ValueError, match="is not patched"):
+        last_path(other)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_patched_and_has_its_own_weights(duplicate):
+    stock, model = pair()
+    model.generate(IDS, max_new_tokens=4)
+    twin = duplicate(model)
+    assert last_path(twin) is None
+    nn.init.normal_(gpt2rt.unpatch(model).transformer.wpe.weight)
+    assert_same(twin(IDS), stock(IDS))
+    assert_same(twin.generate(IDS, max_new_tokens=4), stock.generate(IDS, max_new_tokens=4))
+    assert last_path(twin).kind == "fast"
+
+
+def test_save_pretrained_writes_the_same_files(tmp_path):
+    stock, model = pair()
+    stock.save_pretrained(tmp_path / "stock")
+    model.save_pretrained(tmp_path / "patched")
+    GPT2LMHeadModel.from_pretrained(tmp_path / "stock").save_pretrained(tmp_path / "class")
+    transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "stock").save_pretrained(tmp_path / "reloaded")
+    files = {folder.name: {file.name: file.read_bytes() for file in folder.iterdir()} for folder in tmp_path.iterdir()}
+    assert files["patched"] == files["stock"] and files["class"] == files["reloaded"]
+
+
+def test_the_class_is_patched_from_the_start(any_folder):
+    stock, model = (kind.from_pretrained(any_folder) for kind in (transformers.GPT2LMHeadModel, GPT2LMHeadModel))
+    assert type(model) is GPT2LMHeadModel
+    assert_same(model(IDS, labels=IDS), stock(IDS, labels=IDS))
+    assert last_path(model).kind == "fast"
+    assert_same(model.generate(IDS, max_new_tokens=4), stock.generate(IDS, max_new_tokens=4))
+    assert last_path(model).ran_on.startswith("the engine")
+    assert torch.equal(gpt2rt.unpatch(model)(IDS).logits, stock(IDS).logits)
+
+
+class Flipped(transformers.GPT2LMHeadModel):
+    def forward(self, input_ids=None, attention_mask=None, position_ids=None, **kwargs):
+        output = super().forward(input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs)
+        output.logits = output.logits.flip(-1)
+        return output
+
+
+def test_a_subclass_keeps_its_own_forward_in_generate_too():
+    stock, model = pair(Flipped)
+    assert_same(model(IDS), stock(IDS))
+    assert last_path(model).kind == "fast"
+    assert_same(model.generate(IDS, max_new_tokens=4), stock.generate(IDS, max_new_tokens=4))
+    assert last_path(model).reasons == ("the model has a replaced forward",)
+    assert type(gpt2rt.unpatch(model)) is Flipped
+
+
+def test_a_backbone_is_found_inside_any_module():
+    speech = nn.ModuleDict({"text": nn.Linear(2, 2), "gpt": build(transformers.GPT2Model)})
+    del speech["gpt"].wte  # such models embed their own inputs
+    expected = speech["gpt"](inputs_embeds=HEADS["GPT2Model"]["inputs_embeds"])
+    assert_same(gpt2rt.patch(speech)["gpt"](inputs_embeds=HEADS["GPT2Model"]["inputs_embeds"]), expected)
+    assert last_path(speech).kind == "fast"
+
+
+def test_what_is_not_a_gpt2_is_refused():
+    with pytest.raises(TypeError, match="Linear holds no GPT2Model"):
+        gpt2rt.patch(nn.Linear(2, 2))
+    with pytest.raises(TypeError, match="not a str"):
+        gpt2rt.patch("gpt2")
+    with pytest.raises(ValueError, match="backend must be"):
+        gpt2rt.patch(build(), backend="cuda")
+
+
+def test_a_deleted_model_is_freed_at_once():
+    model = gpt2rt.patch(build())
+    model.generate(IDS, max_new_tokens=2)
+    weight = weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_the_path_names_the_reason_and_it_is_logged_once(caplog):
+    model = gpt2rt.patch(build())
+    handle = model.transformer.h[1].ln_2.register_forward_hook(lambda *_: None)
+    with caplog.at_level(logging.WARNING, "gpt2rt"):
+        model(IDS), model(IDS)
+    assert str(last_path(model)) == "mixed on PyTorch twins, because a block's ln_2 has hooks"
+    assert [record.getMessage() for record in caplog.records if record.name == "gpt2rt"] == [
+        "gpt2rt is leaving work to transformers: a block's ln_2 has hooks"
+    ]
+    handle.remove()
+    model(IDS)
+    assert str(last_path(model)) == "fast on PyTorch twins"
+
+
+def test_strict_raises_in_place_of_each_fallback_and_leaves_the_cache_alone():
+    model = gpt2rt.patch(build(), strict=True)
+    cache = model(IDS)[CACHE]
+    model.generate(IDS, max_new_tokens=2)
+    with pytest.raises(ValueError, match=r"strict=True.*beam search"):
+        model.generate(IDS, max_new_tokens=2, num_beams=2)
+    with pytest.raises(ValueError, match="NoRepeatNGramLogitsProcessor"):
+        model.generate(IDS, max_new_tokens=2, no_repeat_ngram_size=2)
+    with pytest.raises(ValueError, match="attention maps"):
+        model(IDS, output_attentions=True)
+    model.transformer.ln_f.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="ln_f has hooks"):
+        model(IDS, cache)
+    assert cache.get_seq_length() == IDS.shape[1]
+
+
+def test_a_forward_replaced_on_the_class_and_hooks_on_all_modules_are_honoured(monkeypatch):
+    stock, model = pair()
+    with nn.modules.module.register_module_forward_hook(lambda m, _, out: out * 2 if type(m) is GPT2MLP else None):
+        assert_same(model(IDS), stock(IDS))
+    assert last_path(model).kind == "stock"
+    monkeypatch.setattr(GPT2MLP, "forward", lambda self, x: x.sin())
+    assert_same(model(IDS), stock(IDS))
+    assert_same(model.generate(IDS, max_new_tokens=3), stock.generate(IDS, max_new_tokens=3))
+    assert last_path(model).reasons == ("a block's mlp has a replaced forward",)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [
+        ((), {}),
+        ((IDS,), {"inputs_embeds": torch.zeros(3, 9, 64)}),
+        ((IDS,), {"input_ids": IDS}),
+        ((IDS + 1000,), {}),
+        ((IDS.repeat(1, 15),), {}),
+        ((IDS,), {"labels": IDS[:, 1:]}),
+    ],
+)
+def test_bad_input_gets_the_stock_error(args, kwargs):
+    stock, model = pair()
+    with pytest.raises((ValueError, TypeError, IndexError)) as expected:
+        stock(*args, **kwargs)
+    with pytest.raises(expected.type):
+        model(*args, **kwargs)
+
+
+def test_a_label_out_of_range_is_named():
+    with pytest.raises(ValueError, match="label 301 is out of range"):
+        gpt2rt.patch(build())(IDS, labels=torch.full_like(IDS, 301))
+
+
+def test_hidden_states_have_their_whole_gradients(device):
+    gradients = []
+    for model in pair(backend="triton"):
+        output = model.to(device)(IDS[:1].to(device), labels=IDS[:1].to(device), output_hidden_states=True)
+        gradients.append(torch.autograd.grad(output.loss, output.hidden_states))
+    assert_same(gradients[1], gradients[0], "float32 gradient")
+
+
+def test_the_kernels_take_conv1d_weights_padding_and_a_cache(device):
+    stock, model = (model.to(device).train() for model in pair(backend="triton", **NO_DROPOUT))
+    ids, mask, outputs = IDS.to(device), RIGHT.to(device), []
+    for each in (stock, model):
+        first = each(ids[:, :4], labels=ids[:, :4])
+        outputs.append(each(ids[:, 4:], first[CACHE], mask, labels=ids[:, 4:]))
+        (first.loss + outputs[-1].loss).backward()
+    assert str(last_path(model)) == "fast on Triton kernels"
+    assert_same(outputs[1], outputs[0])
+    assert_same_gradients(model, stock)
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+def test_in_16_bits_the_logits_are_fp32_and_the_rest_as_it_was(autocast):
+    exact = build()(IDS, labels=IDS)
+    stock, model = pair() if autocast else (model.bfloat16() for model in pair())
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        expected, actual = (each(IDS, labels=IDS, output_hidden_states=True) for each in (stock, model))
+    assert actual.logits.dtype == torch.float32
+    assert_close(actual.logits, exact.logits, "bfloat16")
+    assert_same([actual.loss, *actual[2:]], [expected.loss, *expected[2:]], "bfloat16")
+
+
+def test_compiling_and_torch_func_get_the_stock_graph():
+    stock, model = pair(attn_implementation="eager", n_layer=1)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_same(compiled(IDS, use_cache=False), stock(IDS, use_cache=False))
+    assert last_path(compiled).kind == "stock"
+
+    def gradient(model):
+        def loss(parameters):
+            return torch.func.functional_call(model, parameters, (IDS,), {"labels": IDS}).loss
+
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    assert_same(gradient(model), gradient(stock))
