@@ -79,14 +79,14 @@ class Encoder:
         if options.repair and not find_spec("ftfy"):
             raise ImportError("--repair needs `pip install 'gpt2rt[data]'`")
         self._workers = options.threads or min(max(round(cpu_cores.available()), 1), _MOST_WORKERS)
-        work = _Work(tokenizer, options)
         self._pool: Executor
         self._work: Callable[[list[Part]], Encoded]
         if processes and self._workers > 1:
-            self._pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"), _start_child, (work,))
+            spawn = multiprocessing.get_context("spawn")
+            self._pool = ProcessPoolExecutor(self._workers, spawn, _start_child, (options,))
             self._work = _work_in_child
         else:
-            self._pool, self._work = ThreadPoolExecutor(self._workers, "encoder"), work
+            self._pool, self._work = ThreadPoolExecutor(self._workers, "encoder"), _Work(tokenizer, options)
 
     def __call__(self, parts: Iterable[Part]) -> Iterator[Encoded]:
         coming: deque[Future[Encoded]] = deque()
@@ -119,7 +119,7 @@ def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
 _child_work: _Work
 
 
-def _start_child(work: _Work) -> None:
+def _start_child(options: PrepareOptions) -> None:
     """A child leaves Ctrl-C to its parent, and ends with it however that ends."""
 
     def follow() -> None:
@@ -128,9 +128,9 @@ def _start_child(work: _Work) -> None:
             os._exit(1)
 
     global _child_work
-    _child_work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow, daemon=True).start()
+    _child_work = _Work(Tokenizer.from_pretrained(options.tokenizer), options)
 
 
 def _work_in_child(parts: list[Part]) -> Encoded:
