@@ -13,6 +13,32 @@ IGNORED = -100
 _CHUNK_LOGITS = 2**24  # logits that the loss holds at a time
 
 
+def _draws_own_masks(x: Tensor, dropout: float) -> bool:
+    """On a CPU, PyTorch's dropout costs several times the arithmetic around it, and keeps its masks as floats."""
+    return dropout > 0 and x.is_cpu and x.itemsize >= 4 and x.numel() > 0 and not torch.compiler.is_compiling()
+
+
+def _drop(x: Tensor, dropout: float) -> Tensor:
+    """Zero each element with this probability, and leave the rest unscaled. One 64-bit draw serves four elements."""
+    draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64, device=x.device).random_(-(2**63), None)
+    threshold = min(round(dropout * 2**16), 2**16 - 1) - 2**15
+    return x * (draws.view(torch.int16)[: x.numel()].view(x.shape) >= threshold)
+
+
+def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, dropout: float, scale: float) -> Tensor:
+    """PyTorch has no fused CPU attention with dropout. Each band of queries at least skips the keys that follow it."""
+    n_queries, n_keys = q.shape[2], k.shape[2]
+    band = max(64, -(-n_queries // 8))
+    q, k, v = q.contiguous() * scale, k.contiguous(), v.contiguous() / (1 - dropout)
+    bias = q.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+    pieces = []
+    for start in range(0, n_queries, band):
+        rows, seen = slice(start, start + band), n_keys - n_queries + start + band
+        scores = q[:, :, rows] @ k[:, :, :seen].mT + bias[:, :, rows, :seen]
+        pieces.append(_drop(scores.softmax(-1), dropout) @ v[:, :, :seen])
+    return torch.cat(pieces, 2)
+
+
 def attention(
     qkv: Tensor,
     n_head: int,
@@ -27,7 +53,8 @@ def attention(
     if keys is not None and values is not None:
         k, v = keys, values
     n_queries, n_keys = q.shape[2], k.shape[2]
-    if key_mask is None and starts is None and (keys is None or n_queries in (1, n_keys)):
+    in_bands = _draws_own_masks(q, dropout)
+    if not in_bands and key_mask is None and starts is None and (keys is None or n_queries in (1, n_keys)):
         causal = keys is None or n_queries != 1
         out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=bool(causal), scale=scale)
     else:
@@ -38,7 +65,8 @@ def attention(
         if starts is not None:
             visible = visible & (places >= starts[:, :, None])
         blind = ~visible.any(2, keepdim=True)  # some of PyTorch's kernels give NaN for a query with no key
-        out = F.scaled_dot_product_attention(q, k, v, (visible | blind)[:, None], dropout, scale=scale)
+        attend = _attend_in_bands if in_bands else F.scaled_dot_product_attention
+        out = attend(q, k, v, (visible | blind)[:, None], dropout, scale=scale)
         out = out.masked_fill(blind[:, None], 0)
     return out.transpose(1, 2).flatten(2)
 
@@ -46,7 +74,10 @@ def attention(
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, dropout: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    stream = F.dropout(x, dropout) if dropout else x
+    if _draws_own_masks(x, dropout):
+        stream = _drop(x, dropout) / (1 - dropout)
+    else:
+        stream = F.dropout(x, dropout) if dropout else x
     if residual is not None:
         stream = residual + stream
     wide = torch.promote_types(stream.dtype, gain.dtype)
