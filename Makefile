@@ -3,6 +3,7 @@
 # make test       the Python tests. ARGS goes to pytest
 # make lint       ruff, clang-format, mypy and the import rules
 # make sanitize   the C++ tests under ASan and UBSan (needs no setup)
+# make oldest     the kernels' compilation and the integration, on the oldest Triton and transformers that we support
 # make gpu        the GPU tests and benchmarks, with no network; reports go to RESULTS
 #
 # With VENV= (empty), nothing is installed: the extensions are built in place and PYTHON's own packages are used.
@@ -14,6 +15,7 @@ RESULTS ?= build/results
 
 CORE := $(wildcard csrc/*/*)
 CPP := $(filter %.cpp %.h,$(CORE) $(wildcard tests/cpp/* benches/*))
+OLDEST_TESTS := $(shell find tests -name 'test_compile*.py') $(wildcard tests/integrations/transformers)
 
 ifeq ($(VENV),)
   RUN := $(PYTHON)
@@ -24,7 +26,7 @@ else
   READY := $(VENV)/.built
 endif
 
-.PHONY: setup bench test lint sanitize gpu gpu-test gpu-bench gpu-kernels
+.PHONY: setup bench test lint sanitize oldest gpu gpu-test gpu-bench gpu-kernels
 
 setup: $(READY)
 	$(if $(VENV),@:,$(RUN) setup.py --quiet build_ext --inplace)
@@ -45,6 +47,10 @@ lint: setup
 sanitize:
 	$(MAKE) -C tests/cpp --jobs $(WORKERS) sanitize
 
+oldest: setup build/oldest/.installed
+	PYTHONPATH=$(CURDIR)/build/oldest:$$PYTHONPATH OMP_NUM_THREADS=1 \
+		$(RUN) -m pytest --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(OLDEST_TESTS) $(ARGS)
+
 gpu: setup
 	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA GPU')"
 	HF_HUB_OFFLINE=1 $(MAKE) --keep-going --jobs 1 gpu-test gpu-bench gpu-kernels
@@ -52,9 +58,12 @@ gpu: setup
 gpu-test:
 	$(RUN) -m pytest -m "gpu and not hub" --continue-on-collection-errors --junitxml $(RESULTS)/tests.xml
 
+# A process for each suite, because a kernel's fault ends its process's use of the GPU.
 gpu-bench:
-	$(RUN) -m gpt2rt bench decode train benches/bench_transformers.py --device cuda --random-weights \
-		--out $(RESULTS)/bench.json
+	status=0; for suite in train decode benches/bench_transformers.py; do \
+		$(RUN) -m gpt2rt bench $$suite --device cuda --random-weights \
+			--out $(RESULTS)/$$(basename $$suite .py).json $(ARGS) || status=1; \
+	done; exit $$status
 
 gpu-kernels:
 	@mkdir -p $(RESULTS)
@@ -64,6 +73,12 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'PYTHON must be 3.11 or later')"
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --no-compile --constraint constraints.txt --editable ".[dev]"
+	@touch $@
+
+# Put in front of the environment's own versions, so that no second PyTorch is needed.
+build/oldest/.installed: constraints-oldest.txt | setup
+	rm -rf $(@D)
+	$(RUN) -m pip install --no-compile --target $(@D) --requirement $<
 	@touch $@
 
 # The install has just built the extensions, unless a source is newer than it.

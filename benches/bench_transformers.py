@@ -61,6 +61,7 @@ def generate(generation, **options):
 
 def train_step(training):
     model = load(training.config, training.inputs, torch.float32).train()
+    model.loss_type = "ForCausalLM"  # its default, which it warns of when left unsaid
     ids, targets = training.data()
 
     def loss():

@@ -49,9 +49,12 @@ def limits(device: str) -> Limits:
     """The best that PyTorch's own streaming and matrix kernels reach here. A hand-tuned kernel can pass it."""
     import torch
 
+    on_cpu = device == "cpu"
+    patience = 0.6 if on_cpu else 0  # seconds for each probe: new threads can share one core for a while
+
     def best(work: Callable[[], object], calls: int) -> float:
-        times = []
-        for _ in range(6):
+        times: list[float] = []
+        while len(times) < 6 or sum(times) * calls < patience:
             synchronize(device)
             start = time.perf_counter()
             for _ in range(calls):
@@ -60,7 +63,6 @@ def limits(device: str) -> Limits:
             times.append((time.perf_counter() - start) / calls)
         return min(times)
 
-    on_cpu = device == "cpu"
     data = torch.ones(2**17 if on_cpu else 2**18, 1024, device=device)  # far larger than any cache
     if on_cpu:
         reads = (data.sum, lambda: data @ data[0], lambda: data.view(-1, 4, 2**16).sum((1, 2)))
