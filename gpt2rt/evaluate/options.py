@@ -23,7 +23,7 @@ class EvalOptions(Options):
     shots: str | None = option(None, help="Solved examples before each item. Several, as in 0,1,4,16, give a table.")
     examples: Path | None = option(None, help="The data to take solved examples from. By default, the other items.")
     resample: bool = option(False, help="Draw new solved examples for each item, which is slower than sharing them.")
-    seed: int = option(0, help="Decides the solved examples, sampled text and random baselines.")
+    seed: int = option(0, high=2**63 - 1, help="Decides the solved examples, sampled text and random baselines.")
     plot: Path | None = option(None, help="Draw the score against the shots: .png, .svg or .pdf.")
 
     scoring: Scoring | None = option(None, help="How to compare candidates' log-probabilities, if not the task's way.")

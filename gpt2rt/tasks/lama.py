@@ -1,6 +1,5 @@
 """LAMA (Petroni et al. 2019): facts as triples, each worded by the manual template of its relation."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,15 +14,18 @@ RELATIONS = "relations.jsonl"
 
 def read(path: Path, relations: Path | None = None) -> Iterator[Example | Skipped]:
     """One relation's file, or a folder of them in LAMA's layout (P19.jsonl) or in P-tuning's (P19/test.jsonl)."""
-    templates = functools.cache(lambda: _read_templates(relations or _find_relations(path)))
+    above = (folder / RELATIONS for folder in (path.absolute(), *path.absolute().parents))
+    source = relations or next((file for file in above if file.is_file()), None)
+    templates = {reading.text(row, "relation"): _template(row) for row in read_records(source)} if source else {}
     for file in _files(path):
         commonest = _commonest_answers(file.with_name("train.jsonl"))
         for record in read_records(file):
             relation, subject, answer = _triple(record)
             if relations is None and reading.has(record, "template"):
                 template = _template(record)
-            elif (template := templates().get(relation, "")) == "":
-                raise record.error(f"the relation {relation!r} has no template in {relations or RELATIONS}")
+            elif not (template := templates.get(relation, "")):
+                where = f"in {source}" if source else f"since no folder above it has {RELATIONS}: give --relations"
+                raise record.error(f"the relation {relation!r} has no template {where}")
             if template.index("[Y]") < template.index("[X]"):
                 yield Skipped("the template has its object before its subject")
             else:
@@ -42,17 +44,6 @@ def _files(path: Path) -> list[Path]:
 def _triple(record: Record) -> tuple[str, str, str]:
     relation, subject, answer = (reading.text(record, name) for name in ("predicate_id", "sub_label", "obj_label"))
     return relation, subject, answer
-
-
-def _find_relations(path: Path) -> Path:
-    for folder in (path.absolute(), *path.absolute().parents):
-        if (folder / RELATIONS).is_file():
-            return folder / RELATIONS
-    raise ValueError(f"LAMA's templates are in {RELATIONS}, which is in no folder above {path}: give --relations")
-
-
-def _read_templates(path: Path) -> dict[str, str]:
-    return {reading.text(record, "relation"): _template(record) for record in read_records(path)}
 
 
 def _template(record: Record) -> str:

@@ -20,12 +20,14 @@ def read_text(path: Path) -> str:
     return "".join(text.removesuffix("\n") + "\n" for text in texts)
 
 
-def _word_level(margin: str) -> Callable[[Path], str]:
+def _word_level(margin: str, *, blank_lines: bool = False) -> Callable[[Path], str]:
     """Reads a corpus whose lines have a `margin` on both sides, which editors and the hub's copies may have trimmed."""
 
     def read(path: Path) -> str:
-        lines = (line.strip(" ") for line in read_text(path).removesuffix("\n").split("\n"))
-        return "".join(f"{margin}{line}{margin}\n" if line else f"{margin}\n" for line in lines)
+        lines = read_text(path).removesuffix("\n").split("\n")
+        blank = (margin if margin in lines else "") if blank_lines else None  # any other blank line is an editor's
+        kept = (line.strip(" ") for line in lines if line == blank or line.strip(" "))
+        return "".join(f"{margin}{line}{margin}\n" if line else f"{margin}\n" for line in kept)
 
     return read
 
@@ -47,7 +49,7 @@ TASKS = (
             title=f"WikiText-{size}",
             format="wiki.test.raw or wiki.test.tokens; records with text",
             home="https://huggingface.co/datasets/Salesforce/wikitext",
-            read=_word_level(" "),
+            read=_word_level(" ", blank_lines=True),
             detokenizer=detokenizers.WIKITEXT,
             line_end_is_word=True,
             published=gpt2_paper("perplexity_by_word", *figures),

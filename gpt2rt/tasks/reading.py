@@ -104,11 +104,12 @@ def texts(record: Record, name: str, least: int = 1) -> tuple[str, ...]:
 def label(record: Record, name: str, names: Sequence[str], *, numbered: bool = True) -> int | None:
     """Which of `names` a field holds, by name or else by its number from 0. None where a test set hides it."""
     value = record.get(name) if has(record, name) else None
-    spelled = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    numbers = [str(number) for number in range(len(names))] if numbered else []
-    for known, key in ((names, spelled), ([n.casefold() for n in names], spelled.casefold()), (numbers, spelled)):
+    spelled = str(value).strip()
+    plain = re.sub(r"^(\d+)\.0+$", r"\1", spelled.casefold())  # a spreadsheet may write 1 as 1.0
+    folded, places = [name.casefold() for name in names], numbers(len(names)) if numbered else []
+    for known, key in ((names, spelled), (folded, spelled.casefold()), (folded, plain), (places, plain)):
         if value is not None and key in known:
-            return list(known).index(key)
+            return known.index(key)
     if value in _HIDDEN_LABELS:
         return None
     raise record.error(f"{name!r} must be one of {', '.join(names)}, not {_shown(value)}")

@@ -3,7 +3,7 @@
 import re
 
 _TITLES = ("Mr", "Mrs", "Ms", "Dr", "St", "Prof", "Gen", "Gov", "Sen", "Rep", "Lt", "Col", "Sgt", "Jr", "Mme", "vs")
-_NO_ABBREVIATION = r"(?<!\b[^\W\d]\.)" + "".join(rf"(?<!\b{title}\.)" for title in _TITLES)
+_NO_ABBREVIATION = r"(?<!(?<![\w'])[^\W\d]\.)" + "".join(rf"(?<!\b{title}\.)" for title in _TITLES)
 _BREAK = re.compile(rf"""\n|(?<=[.!?]){_NO_ABBREVIATION} (?!»|'')|(?<=[.!?]["'”)]) |(?<=[.!?] ») """, re.IGNORECASE)
 
 

@@ -12,7 +12,7 @@ from gpt2rt.textfiles import open_text
 
 _DELIMITERS = "\t,;|"
 _PREAMBLE = 20  # lines in which to look for the header, which may stand under a title
-_TAB_CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
+_TAB_CELL = r'(?:"(?:[^"\t]|"")*+"|[^"\t\n]*+)'
 _QUOTED_TABS = re.compile(rf"(?:{_TAB_CELL}[\t\n])*+{_TAB_CELL}")
 
 
@@ -75,4 +75,4 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _quotes_are_literal(body: str) -> bool:
     """In GLUE's files a quote is just a character, while a spreadsheet wraps the cell in quotes and doubles its own."""
-    return not (_QUOTED_TABS.fullmatch(body) and ('""' in body or body.startswith('"')))
+    return not _QUOTED_TABS.fullmatch(body)

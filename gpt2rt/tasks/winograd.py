@@ -9,8 +9,10 @@ from gpt2rt.records import Record, read_records
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.metrics import accuracy
 from gpt2rt.tasks.task import Choice, Example, Prompt, Skipped, Task, gpt2_paper
+from gpt2rt.textfiles import open_text
 
 _SIZE = 273  # the collection has grown since, but papers report on these
+_LETTERS = ("A", "B")
 _POSSESSIVES = {"my", "his", "her", "its", "our", "their"}
 _COMMON_OPENERS = {"a", "an", "the", "he", "she", "it", "they", *_POSSESSIVES}
 
@@ -22,8 +24,12 @@ def read(path: Path) -> Iterator[Example | Skipped]:
 
 
 def _from_xml(path: Path) -> Iterator[Example]:
+    source: bytes | str = path.read_bytes()
+    if source[:5] != b"<?xml":  # or else it declares its encoding, which in the official file is Latin-1
+        with open_text(path) as file:
+            source = file.read().lstrip()
     try:
-        root = ElementTree.fromstring(path.read_bytes().lstrip())
+        root = ElementTree.fromstring(source)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise ValueError(f"{path}: not valid XML ({error})") from None
     for number, schema in enumerate(root.iter("schema"), start=1):
@@ -34,7 +40,7 @@ def _from_xml(path: Path) -> Iterator[Example]:
         }
         record = Record(fields, path, "schema", number)
         before, after = schema.findtext("text/txt1", ""), schema.findtext("text/txt2", "")
-        label = reading.label(record, "correctAnswer", "AB")
+        label = reading.label(record, "correctAnswer", _LETTERS)
         yield _example(record, before, reading.text(record, "pron"), after, "answers", label)
 
 
@@ -43,7 +49,7 @@ def _from_record(record: Record) -> Example:
     end = start + len(pronoun)
     if text[start:end].lower() != pronoun.lower():
         raise record.error(f"'text' does not have {pronoun!r} at 'pronoun_loc', which is {start}")
-    return _example(record, text[:start], pronoun, text[end:], "options", reading.label(record, "label", "AB"))
+    return _example(record, text[:start], pronoun, text[end:], "options", reading.label(record, "label", _LETTERS))
 
 
 def _example(record: Record, before: str, pronoun: str, after: str, field: str, label: int | None) -> Example:

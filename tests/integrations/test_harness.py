@@ -1,0 +1,94 @@
+"""The plug-in against the harness's own transformers model."""
+
+import random
+
+import lm_eval
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.api.registry import get_model
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+from gpt2rt.integrations.harness import GPT2RT
+from tests.tasks.samples import jsonl
+from tests.tolerance import assert_close
+
+LONG = " ".join(f"the cat {n} is café" for n in range(40))  # three times the model's context
+
+
+@pytest.fixture(scope="module")
+def models(tiny_folder):
+    ours = get_model("gpt2rt").create_from_arg_string(f"pretrained={tiny_folder}", {"device": "cpu", "batch_size": 4})
+    return ours, HFLM(str(tiny_folder), device="cpu")
+
+
+def ask(model, kind, arguments):
+    return getattr(model, kind)([Instance(kind, {}, each, index) for index, each in enumerate(arguments)])
+
+
+def test_loglikelihood(models):
+    [greedy] = ask(models[0], "generate_until", [("of the", {"max_gen_toks": 1})])
+    pairs = [("the", " cat"), ("the ", "cat"), ("a\n\n", "b"), ("the c", "at is"), ("", "the"), ("of the", greedy)]
+    pairs += [("a<|endoftext|>", "b"), ("", "<|endoftext|>a"), (LONG, " dog"), (LONG[:150], LONG[150:260])]
+    ours, theirs = (ask(model, "loglikelihood", pairs) for model in models)
+    for (logprob, is_greedy), expected in zip(ours, theirs, strict=True):
+        assert_close(logprob, expected[0])
+        assert is_greedy == expected[1]
+
+
+def test_rolling_loglikelihood(models):
+    texts = [(text,) for text in ("a", "Z" * 128, "Z" * 129, "Z" * 256, LONG)]
+    for ours, theirs in zip(*(ask(model, "loglikelihood_rolling", texts) for model in models), strict=True):
+        assert_close(ours, theirs)
+
+
+def test_generation(models):
+    [whole] = ask(models[0], "generate_until", [("the cat", {"max_gen_toks": 12})])
+    stop = next(character for character in whole[2:] if character.isascii())
+    requests = [
+        ("the cat", {"max_gen_toks": 12, "until": ["zzz", stop]}),
+        (LONG, {"max_new_tokens": 8, "do_sample": False, "num_beams": 1}),
+        ("a dog", {"max_gen_toks": 12, "until": "zzz", "repetition_penalty": 1.5}),
+        ("the cat", {"max_gen_toks": 12}),
+    ]
+    ours, theirs = (ask(model, "generate_until", requests) for model in models)
+    assert ours == theirs and ours[0] != ours[3] == whole
+
+
+def test_sampling_follows_the_harnesss_seed(models):
+    def sample():
+        random.seed(0)
+        return ask(models[0], "generate_until", [("a", {"max_gen_toks": 8, "temperature": 1.0})] * 2)
+
+    first, second = sample()
+    assert first != second and sample() == [first, second]
+
+
+def test_options_are_honoured_or_refused(models, tiny_folder):
+    assert "fp32" in models[0].engine.description
+    assert "fp16" in GPT2RT(str(tiny_folder), device="cuda:0", dtype="float16").engine.description
+    assert get_model("hf") is HFLM
+    with pytest.raises(ValueError, match="generation option num_beams"):
+        ask(models[0], "generate_until", [("a", {"max_gen_toks": 1, "num_beams": 2})])
+    with pytest.raises(ValueError, match="leaves no room"):
+        ask(models[0], "generate_until", [("a", {})])
+
+
+def test_a_few_shot_task_on_a_local_file(models, tmp_path):
+    rows = [{"text": f"cat {n}", "choices": ["a", "of it", "and"], "label": n % 3} for n in range(12)]
+    (tmp_path / "test.jsonl").write_text(jsonl(rows))
+    task = {
+        "task": "made_up",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "test.jsonl")}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": name} for name in ("acc", "acc_norm", "brier_score")],
+    }
+    options = {"num_fewshot": 5, "bootstrap_iters": 0, "task_manager": TaskManager(include_defaults=False)}
+    ours, theirs = (lm_eval.simple_evaluate(model, tasks=[dict(task)], **options)["results"] for model in models)
+    for metric in task["metric_list"]:
+        assert_close(*(results["made_up"][f"{metric['metric']},none"] for results in (ours, theirs)))

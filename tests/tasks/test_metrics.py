@@ -1,0 +1,101 @@
+import math
+
+import numpy as np
+import pytest
+import sacrebleu
+from scipy import stats
+
+from gpt2rt import tasks
+from gpt2rt.tasks import tallies
+from gpt2rt.tasks.sentences import sentences
+from gpt2rt.tasks.task import Example, Outcome
+
+
+def judge(name, *outcomes):
+    return {metric: tally.estimate().value for metric, tally in tasks.find(name).metrics(outcomes).items()}
+
+
+def wrote(prediction, *answers, logprob=0.0):
+    return Outcome(Example(None, {}, answers=answers), prediction, [logprob])
+
+
+def test_the_error_of_a_mean_is_the_textbook_one():
+    values = np.random.default_rng(0).random(30)
+    assert tallies.mean(values).estimate() == pytest.approx((values.mean(), stats.sem(values)))
+    assert math.isnan(tallies.mean([1]).estimate().stderr)
+
+
+def test_copies_of_an_item_do_not_shrink_the_error_if_they_are_a_group():
+    values = [0, 1, 1, 0, 1]
+    assert tallies.mean(values * 4).estimate(list("abcde") * 4) == pytest.approx(tallies.mean(values).estimate())
+
+
+def test_the_error_of_a_perplexity_follows_from_that_of_its_mean():
+    logprobs = -np.random.default_rng(0).random(500)
+    value = math.exp(-logprobs.mean())
+    assert tallies.perplexity(logprobs, [1] * 500).estimate() == pytest.approx(
+        (value, value * stats.sem(logprobs)), 1e-3
+    )
+
+
+def test_matthews_and_f1():
+    guesses, labels = [1, 1, 0, 0, 1, 0, 1], [1, 0, 0, 1, 1, 0, 1]
+    assert tallies.matthews(guesses, labels).estimate().value == pytest.approx(stats.pearsonr(guesses, labels)[0])
+    assert tallies.matthews([1] * 7, labels).estimate().value == 0
+    assert tallies.f1(guesses, labels).estimate().value == pytest.approx(3 / 4)
+    assert tallies.f1(guesses, labels, (0, 1, 2)).estimate().value == pytest.approx((2 / 3 + 3 / 4 + 0) / 3)
+
+
+def test_bleu_is_sacrebleus():
+    ours = ["The cat sat on the mat.", "", "It rains", "A dog ran up the long road today."]
+    theirs = ["The cat sat on a mat.", "Nothing at all.", "It is raining.", "A dog ran up the road."]
+    expected = sacrebleu.corpus_bleu(ours, [theirs]).score
+    assert 10 < expected < 90
+    assert judge("wmt-fr-en", *map(wrote, ours, theirs)) == {"bleu": pytest.approx(expected)}
+
+
+def test_rouge_stems_and_goes_by_sentence():
+    scores = judge("cnndm", wrote("Dogs ran.\nCats sit.", "Cat sit. Dog ran."))
+    assert scores == pytest.approx({"rouge1": 1, "rouge2": 2 / 3, "rougeL": 1})
+
+
+def test_open_questions_by_confidence():
+    outcomes = [
+        wrote("the U.S.", "Peru", "US", logprob=-1),
+        wrote("Bo Li", "Bo", logprob=-2),
+        wrote("", "A", logprob=-3),
+    ]
+    assert judge("nq", *outcomes[::-1]) == pytest.approx(
+        {
+            "exact_match": 1 / 3,
+            "f1": (1 + 2 / 3) / 3,
+            "exact_match_top_1_percent": 1,
+            "exact_match_top_10_percent": 1,
+            "exact_match_top_50_percent": 1 / 2,
+        }
+    )
+
+
+def test_coqa_leaves_each_answer_out_in_turn():
+    assert judge("coqa", wrote("red", "red", "blue", "blue", "tan"))["f1"] == 3 / 4
+    assert judge("coqa", wrote("red", "red"))["f1"] == 1
+
+
+def test_multirc_counts_a_question_only_if_all_its_answers_are_right():
+    rows = [("a", 1, 1), ("a", 0, 1), ("a", 0, 0), ("b", 1, 1)]
+    outcomes = [Outcome(Example(None, {"paragraph": "", "question": q}, label), guess) for q, label, guess in rows]
+    expected = {"f1": 4 / 5, "exact_match": 1 / 2, "accuracy": 3 / 4, "accuracy_majority": 1 / 2}
+    assert judge("multirc", *outcomes) == pytest.approx(expected)
+
+
+def test_sentences():
+    expected = [
+        "Mr. Li left the U.S. on May 3.",
+        '"Why?"',
+        "It's Li's.",
+        "« Oui. »",
+        "it rose 1.5 % .",
+        "A title",
+        "End",
+    ]
+    assert sentences(" ".join(expected[:-1]) + "\n\nEnd") == expected
