@@ -88,7 +88,7 @@ def _read(path: Path, ending: bytes, size: int) -> memoryview | None:
     if data[-len(ending) :] != ending or data[size : -len(ending)] != xxhash.xxh3_64_digest(block):
         return None
     with suppress(OSError):
-        path.touch()  # as recently used
+        os.utime(path)  # as recently used
     return block
 
 
