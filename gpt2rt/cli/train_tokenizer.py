@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gpt2rt.cli.common import Json, Threads, print_json, print_table, progress
+from gpt2rt.data.options import PrepareOptions
 from gpt2rt.hub import TOKENIZER_FILES
 from gpt2rt.tokenizer import Tokenizer
 from gpt2rt.tokenizer.formats import END_OF_TEXT
@@ -31,7 +32,6 @@ def train_tokenizer(
 ) -> None:
     """Learn a byte-level BPE vocabulary under GPT-2's splitting rule, and save it so that transformers opens it."""
     from gpt2rt.data import corpus
-    from gpt2rt.data.options import PrepareOptions
 
     out = out.expanduser()
     reading: dict[str, Any] = {"format": format, "include": include, "text_field": text_field}
@@ -46,10 +46,10 @@ def train_tokenizer(
 
         def texts() -> Iterator[str]:
             nonlocal characters
-            for piece in corpus.read_pieces(files, options, Counter()):
-                characters += len(piece.text)
-                advance(len(piece.text))
-                yield piece.text
+            for text in _read(files, options):
+                characters += len(text)
+                advance(len(text))
+                yield text
 
         specials = list(dict.fromkeys([END_OF_TEXT, *(special or ())]))
         tokenizer = Tokenizer.train(
@@ -67,6 +67,16 @@ def train_tokenizer(
     if as_json:
         return print_json(result | {"out": out})
     print_table(("", "count"), [(name.replace("_", " "), f"{value:,}") for name, value in result.items()], align="<>")
+
+
+def _read(files: list[Path], options: PrepareOptions) -> Iterator[str]:
+    from gpt2rt.data import corpus, utf8
+
+    for part in corpus.read_parts(files, options, Counter()):
+        if isinstance(part, corpus.Lines):
+            yield from (piece.text for piece in corpus.documents(part.records(), options, Counter()))
+        else:
+            yield utf8.decode(part.text, part.path) if isinstance(part, corpus.Excerpt) else part.text
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:

@@ -23,7 +23,6 @@ Specials = Literal["all"] | Collection[str]
 DEFAULT_THREADS = 8  # at most: each has 12 MiB of caches, and memory bandwidth leaves little to gain from more
 _SHORT_TEXT = 1 << 16  # characters; so little is never shared among threads
 _TRAINING_BATCH = 1 << 23  # characters handed to the trainer at once
-_SPARE_TOKENS = 32  # vocabularies hold a few plain tokens that no merge produces; more mean that merges are missing
 
 
 class Tokenizer:
@@ -54,11 +53,11 @@ class Tokenizer:
             tokenizer = cls(definition, os.fspath(name_or_folder))
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
-        if not has_json:  # unlike JSON, a list of lines that was cut short still parses
-            spare = set(tokenizer._core.unreachable_tokens()) - {token.id for token in definition.added}
-            plain = sum(not tokenizer._core.decode([id]).startswith((b"<", b"[")) for id in spare)
-            if plain > _SPARE_TOKENS:
-                raise ValueError(f"{folder / 'merges.txt'} is truncated: no merge produces {plain:,} of the tokens")
+        if not has_json and (lost := formats.lost_merges(definition, tokenizer._core.unreachable_tokens())):
+            raise ValueError(
+                f"{folder / 'merges.txt'} is truncated: no merge produces {len(lost):,} of the tokens, "
+                f"from {lost[0]!r:.60} on"
+            )
         return tokenizer
 
     @classmethod
@@ -77,9 +76,9 @@ class Tokenizer:
         text. No merge is learned from a special token's text. The vocabulary is smaller than `vocab_size` if the
         documents run out of pairs that occur `min_frequency` times.
         """
-        if isinstance(texts, str | bytes) or isinstance(special_tokens, str):
-            raise TypeError("texts and special_tokens are lists of strings, not one string")
         specials = list(special_tokens)
+        if isinstance(texts, Text) or isinstance(special_tokens, str) or not all(isinstance(s, str) for s in specials):
+            raise TypeError("texts and special_tokens must be lists of strings")
         smallest = 256 + len(specials)
         if not smallest <= operator.index(vocab_size) <= _bpe.MAX_IDS:
             raise ValueError(f"vocab_size must be from {smallest} to {_bpe.MAX_IDS:,}, not {vocab_size:,}")

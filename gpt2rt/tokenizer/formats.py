@@ -75,6 +75,19 @@ def read(folder: Path) -> Definition:
     return Definition(vocab, merges, list(tokens.values()), settings)
 
 
+def lost_merges(definition: Definition, unreachable: list[int]) -> list[str]:
+    """The tokens whose merges were cut off the end of merges.txt, which unlike JSON still parses after that.
+
+    Vocabularies also hold markers and padding that no merge produces, but the first of those is not two tokens joined.
+    """
+    spare = set(unreachable) - {token.id for token in definition.added}
+    vocab = definition.vocab
+    lost = sorted((token for token, id in vocab.items() if id in spare and token[0] not in "<["), key=vocab.__getitem__)
+    first = lost[0] if lost else ""
+    cuts = range(1, min(len(first), 1024))
+    return lost if any(first[:cut] in vocab and first[cut:] in vocab for cut in cuts) else []
+
+
 def write(folder: Path, definition: Definition) -> None:
     """Write both formats. Merges are strings, which every version of the tokenizers library reads."""
     added = [vars(token) | {"single_word": False} for token in sorted(definition.added, key=lambda token: token.id)]

@@ -34,10 +34,11 @@ def id_blocks(file: TextIO, name: str) -> Iterator[list[int]]:
 def _blocks(file: TextIO, ending: str) -> Iterator[str]:
     """Each block but the last ends with a match of `ending`."""
     up_to_last_ending = re.compile(f".*{ending}", re.DOTALL)
-    rest = file.read(BLOCK)
-    while more := file.read(max(BLOCK, len(rest))):  # text with nowhere to cut doubles, and so stays linear
-        if match := up_to_last_ending.match(rest):
+    rest, size = file.read(BLOCK), BLOCK
+    while more := file.read(size):
+        match = up_to_last_ending.match(rest)
+        if match:
             yield match[0]
-            rest = rest[match.end() :]
-        rest += more
+        rest = rest[match.end() if match else 0 :] + more
+        size = BLOCK if match else len(rest)  # text with nowhere to cut doubles, and so stays linear
     yield rest
