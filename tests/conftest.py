@@ -89,9 +89,11 @@ def any_folder(request):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the command line in this process: `status, out, err = cli("generate", "a prompt")`."""
-    from gpt2rt.cli import main
+    from gpt2rt.cli import common, main
+
+    monkeypatch.setattr(common, "_LOG_INTERVAL", float("inf"))  # or a slow machine would add lines of progress
 
     def run(*arguments):
         capsys.readouterr()

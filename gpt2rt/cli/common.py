@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from time import monotonic
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +15,8 @@ Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda or cuda:N
 Weights = Annotated[str, typer.Option("--weights", help="fp32, fp16, bf16 (GPU) or int8 (CPU).")]
 Threads = Annotated[int | None, typer.Option("--threads", min=1, help="CPU threads. By default, one for each core.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_LOG_INTERVAL = 30  # seconds
 
 
 def one_line(text: str) -> str:
@@ -45,9 +48,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, alig
 
 @contextmanager
 def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
-    """A bar on standard error, if that is a terminal. Call what it yields with each amount of work done."""
+    """A bar on standard error, or in a log a line now and then. Call what it yields with each amount of work done."""
     if not sys.stderr.isatty():
-        yield lambda amount: None
+        yield _logged_progress(one_line(description), total)
         return
 
     from rich.console import Console
@@ -57,6 +60,24 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(one_line(description)), total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def _logged_progress(description: str, total: float | None) -> Callable[[float], None]:
+    start = last = monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal last, done
+        done, now = done + amount, monotonic()
+        if now - last < _LOG_INTERVAL:
+            return
+        last, minutes = now, (now - start) / 60
+        if total and 0 < done < total:
+            note(f"{description}: {done / total:.0%}, about {math.ceil(minutes * (total / done - 1))} min left")
+        elif not total:
+            note(f"{description}: still working after {minutes:.1f} min")
+
+    return advance
 
 
 def _finite(value: Any) -> Any:

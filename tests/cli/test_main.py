@@ -90,6 +90,15 @@ def test_a_closed_pipe_ends_quietly():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.parametrize(("total", "line"), [(10, "20%, about 2 min left"), (None, "still working after 0.5 min")])
+def test_a_log_gets_a_line_of_progress_now_and_then(capsys, monkeypatch, total, line):
+    monkeypatch.setattr(common, "monotonic", iter([0, 10, 30, 40]).__next__)
+    with common.progress("task", total) as advance:
+        for _ in range(3):
+            advance(1)
+    assert capsys.readouterr() == ("", f"task: {line}\n")
+
+
 def test_tables_and_json_keep_their_form_whatever_they_hold(capsys):
     common.print_table(["name", "n"], [["[red]a\nb", 1], ["c", 200]], align="<>")
     assert capsys.readouterr().out == "name        n\n--------  ---\n[red]a b    1\nc         200\n"
