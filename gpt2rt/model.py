@@ -1,7 +1,7 @@
 """GPT-2, on the ops of `gpt2rt.ops`.
 
 Each residual add is fused with the norm that follows it. So blocks pass along two tensors: the residual stream, and an
-update that the next norm has yet to add to it. Modules such as `nn.Linear` only hold parameters here; the ops read them.
+update that the next norm has yet to add to it. Modules such as `nn.Linear` only hold parameters for the ops to read.
 """
 
 import math
@@ -88,7 +88,9 @@ class AddNorm(nn.LayerNorm):
 
     def add(self, update: Tensor, stream: Tensor | None, backend: Backend) -> tuple[Tensor, Tensor]:
         dropout = self.dropout if self.training else 0.0
-        return ops.add_layer_norm(update, stream, self.weight, self.bias, eps=self.eps, dropout=dropout, backend=backend)
+        return ops.add_layer_norm(
+            update, stream, self.weight, self.bias, eps=self.eps, dropout=dropout, backend=backend
+        )
 
 
 class Block(nn.Module):
@@ -135,7 +137,9 @@ class GPT2(nn.Module):
                     nn.init.zeros_(module.bias)
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: str | os.PathLike[str], *, backend: Backend = "auto", **changes: Any) -> Self:
+    def from_pretrained(
+        cls, name_or_folder: str | os.PathLike[str], *, backend: Backend = "auto", **changes: Any
+    ) -> Self:
         """A hub model or a folder: fp32, on the CPU, in eval mode. `changes` replace fields of its configuration."""
         stored = weights.read(name_or_folder)
         config = replace(stored.config, **changes)
@@ -236,7 +240,7 @@ class GPT2(nn.Module):
         labels: Tensor | None,
         cache: KVCache | None,
     ) -> int:
-        """Raise for anything that would give a wrong answer or a read out of bounds. Returns the number of new tokens."""
+        """Raise for whatever would give a wrong answer or a read out of bounds. Returns the count of new tokens."""
         config = self.config
         inputs = inputs_embeds if input_ids is None else input_ids
         if inputs is None or (input_ids is not None and inputs_embeds is not None):
@@ -253,7 +257,9 @@ class GPT2(nn.Module):
             raise ValueError(f"the input is empty: its shape is {tuple(inputs.shape)}")
         if cache is not None and cache.batch_size != batch:
             raise ValueError(f"the cache was made for a batch of {cache.batch_size}, not {batch}")
-        if past + time > config.n_positions and (position_ids is None or cache is not None):  # packed rows may be longer
+        if past + time > config.n_positions and (
+            position_ids is None or cache is not None
+        ):  # packed rows may be longer
             raise ValueError(f"the input has {past + time} tokens, but the model's context is {config.n_positions}")
 
         for name, tensor, allowed in (

@@ -47,7 +47,9 @@ def attention(
     n_keys, dtype = time, _compute_dtype(qkv)
     if keys is not None or values is not None:
         if keys is None or values is None or keys.ndim != 4 or keys.shape[2] < time:
-            raise ValueError("keys and values go together, as (batch, n_head, keys, head size) with a key for each query")
+            raise ValueError(
+                "keys and values go together, as (batch, n_head, keys, head size) with a key for each query"
+            )
         n_keys = keys.shape[2]
         _expect(qkv, (batch, n_head, n_keys, head_size), keys=keys, values=values)
         keys, values = keys.to(dtype), values.to(dtype)
@@ -192,7 +194,9 @@ def _path(backend: Backend, x: Tensor, limit: str | None = None) -> Any:
     return twins
 
 
-def _norm_path(backend: Backend, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, dropout: float) -> Any:
+def _norm_path(
+    backend: Backend, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, dropout: float
+) -> Any:
     _expect(x, tuple(x.shape), residual=residual)
     _expect(x, tuple(x.shape[-1:]), gain=gain, shift=shift)
     _check_dropout(dropout)

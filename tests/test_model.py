@@ -151,7 +151,9 @@ def test_a_new_length_compiles_no_kernel(tiny_folder, monkeypatch):
         with torch.autocast("cuda", torch.bfloat16):
             model(inputs, labels=inputs).loss.backward()
         if length == 67:
-            monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compilations.append(call["repr"]))
+            monkeypatch.setattr(
+                triton.knobs.runtime, "jit_cache_hook", lambda **call: compilations.append(call["repr"])
+            )
     assert not compilations
 
 

@@ -34,7 +34,9 @@ class CudaStep:
 
     def __init__(self, model: nn.Module, options: StepOptions, parallel: Parallel) -> None:
         self.model, self.options, self.parallel = model, options, parallel
-        trained = sorted(((n, p) for n, p in model.named_parameters() if p.requires_grad), key=lambda e: not decays(e[1]))
+        trained = sorted(
+            ((n, p) for n, p in model.named_parameters() if p.requires_grad), key=lambda e: not decays(e[1])
+        )
         starts = [0, *accumulate(cdiv(p.numel(), adamw.BLOCK) * adamw.BLOCK for _, p in trained)]
         self._decayed = starts[sum(decays(p) for _, p in trained)]
 
@@ -45,7 +47,9 @@ class CudaStep:
         self._state, self._residents = {"step": weights.new_zeros(())}, []
         for (name, parameter), start in zip(trained, starts, strict=False):
             flats = weights, weights if working_copy is None else working_copy, gradients, exp_avg, exp_avg_sq
-            weight, copy, gradient, mean, square = (f[start : start + parameter.numel()].view_as(parameter) for f in flats)
+            weight, copy, gradient, mean, square = (
+                f[start : start + parameter.numel()].view_as(parameter) for f in flats
+            )
             parameter.data = weight.copy_(parameter.detach())
             self._residents.append(Resident(parameter, copy, gradient))
             self._state |= {f"exp_avg.{name}": mean, f"exp_avg_sq.{name}": square}

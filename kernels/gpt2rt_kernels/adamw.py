@@ -1,6 +1,6 @@
 """Clipping, AdamW, the weights' 16-bit copy and the zeroing of gradients, in one pass over flat buffers.
 
-It moves 34 bytes a parameter. PyTorch's clipping, fused AdamW, casts and fresh gradients move 46, in a hundred launches.
+With the norm it moves 38 bytes a parameter. PyTorch's clipping, fused AdamW and casts of weights and gradients move 52.
 The gradient's norm and the step count stay on the device, so the host never waits for them.
 """
 

@@ -135,7 +135,7 @@ def softmax_step(scores: tl.tensor, scale: tl.tensor, peak: tl.tensor, total: tl
 
 
 @_any_length
-def _forward_kernel(
+def _attention_kernel(
     q_tiles: tl.tensor_descriptor,
     k_tiles: tl.tensor_descriptor,
     v_tiles: tl.tensor_descriptor,
@@ -204,7 +204,7 @@ def _query_gradient_kernel(
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """dq = scale * ds k, where ds = p * (d_out v' - delta). Also writes delta = sum(d_out * out) for the next kernel."""
+    """dq = scale * ds k, where ds = p * (d_out v' - delta). Also writes delta = sum(d_out * out), for dk's kernel."""
     batch, head, first_query = _place(n_queries, QUERIES, HEADS, REVERSED=True)
     queries, corner = first_query + tl.arange(0, QUERIES), (batch, head, first_query, 0)
     bounds = _key_bounds(first_query, batch, key_mask, starts, n_queries, n_keys, QUERIES, KEYS)
@@ -337,7 +337,7 @@ def _attention_forward(
     q, k, v = _operands(qkv, keys, values, n_head)
     tiling = m, n, _, _ = _tilings(q)[0]
     operands = [(q, m), (k, n), (v, n), (_heads(out, n_head, 1)[0], m)]
-    _run(_forward_kernel, tiling, operands, lse, key_mask, starts, seed, dropout, scale)
+    _run(_attention_kernel, tiling, operands, lse, key_mask, starts, seed, dropout, scale)
 
 
 @launcher("d_qkv", "d_keys", "d_values")

@@ -190,7 +190,9 @@ def _write_losses(
     gradients = dx is not None or d_weight is not None
 
     anchors, label_entries = torch.empty_like(losses), torch.empty_like(losses)
-    _label_logit_kernel[(cdiv(len(x), 8),)](x, weight, labels, anchors, len(x), *weight.stride(), vocabulary, width, 8, 256)
+    _label_logit_kernel[(cdiv(len(x), 8),)](
+        x, weight, labels, anchors, len(x), *weight.stride(), vocabulary, width, 8, 256
+    )
     flags = torch.zeros(cdiv(len(x), chunk), 4, dtype=torch.int32, device=x.device)  # each on a 16-byte boundary
     tile_lse = losses.new_empty(tiles, min(chunk, len(x)))
     buffer = x.new_empty(min(chunk, len(x)) * gradients, tiles * part)

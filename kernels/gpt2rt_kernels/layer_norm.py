@@ -1,8 +1,8 @@
 """`stream = residual + dropout(x)` and `layer_norm(stream)`, in one pass over the rows.
 
-Forward reads x and the residual and writes the stream and its normalised copy, already in the type that the next product
-takes. Backward reads two gradients and the stream, and writes the gradients of the residual and of x. Under autocast,
-PyTorch's separate dropout, add, norm and cast move more than twice those bytes. Statistics are always fp32.
+Forward reads x and the residual and writes the stream and its normalised copy, already in the type that the next
+product takes. Backward reads two gradients and the stream, and writes the gradients of the residual and of x. Under
+autocast, PyTorch's separate add, norm and casts move twice those bytes. Statistics are always fp32.
 """
 
 from typing import Any, NamedTuple
@@ -44,7 +44,7 @@ def load_stream(
 
 
 @triton.jit(do_not_specialize=["n_rows"])
-def _forward_kernel(
+def _norm_kernel(
     x: tl.tensor,
     residual: tl.tensor,
     gain: tl.tensor,
@@ -70,14 +70,16 @@ def _forward_kernel(
     mean = tl.sum(values, 1, keep_dims=True) / WIDTH
     centred = tl.where(columns < WIDTH, values - mean, 0.0)
     inverse_std = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / WIDTH + eps)
-    result = centred * inverse_std * tl.load(gain + columns, columns < WIDTH) + tl.load(shift + columns, columns < WIDTH)
+    result = centred * inverse_std * tl.load(gain + columns, columns < WIDTH) + tl.load(
+        shift + columns, columns < WIDTH
+    )
     tl.store(normed + at, result, inside)
     tl.store(statistics + 2 * rows, mean, rows < n_rows)
     tl.store(statistics + 2 * rows + 1, inverse_std, rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
-def _backward_kernel(
+def _norm_gradient_kernel(
     d_normed: tl.tensor,
     d_stream: tl.tensor,
     stream: tl.tensor,
@@ -144,8 +146,21 @@ def write_norm(
     eps: float,
 ) -> None:
     rows, columns, warps = _tiling(x.shape[1], 2048)
-    _forward_kernel[(cdiv(len(x), rows),)](
-        x, residual, gain, shift, seed, normed, stream, statistics, dropout, eps, *x.shape, rows, columns, num_warps=warps
+    _norm_kernel[(cdiv(len(x), rows),)](
+        x,
+        residual,
+        gain,
+        shift,
+        seed,
+        normed,
+        stream,
+        statistics,
+        dropout,
+        eps,
+        *x.shape,
+        rows,
+        columns,
+        num_warps=warps,
     )
 
 
@@ -164,7 +179,7 @@ def _write_norm_gradients(
 ) -> None:
     rows, columns, warps = _tiling(stream.shape[1], 2048)
     tensors = d_normed, d_stream, stream, statistics, gain, seed, dx, d_residual, *parts
-    _backward_kernel[(parts.shape[1],)](*tensors, dropout, *stream.shape, rows, columns, num_warps=warps)
+    _norm_gradient_kernel[(parts.shape[1],)](*tensors, dropout, *stream.shape, rows, columns, num_warps=warps)
 
 
 class NormBuffers(NamedTuple):
@@ -196,7 +211,9 @@ def norm_backward(
     parts = statistics.new_empty(2, _BACKWARD_PROGRAMS * launch.processors(stream.device), stream.shape[1])
     d_stream = None if d_stream is None else d_stream.contiguous()
     gain = ctx.gain.contiguous()
-    _write_norm_gradients(d_normed.contiguous(), d_stream, stream, statistics, gain, seed, dx, d_residual, parts, ctx.dropout)
+    _write_norm_gradients(
+        d_normed.contiguous(), d_stream, stream, statistics, gain, seed, dx, d_residual, parts, ctx.dropout
+    )
     return (
         d_residual if same else dx,
         d_residual,

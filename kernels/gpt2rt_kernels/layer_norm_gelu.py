@@ -5,8 +5,8 @@ slice of the weight. With many rows, that would repeat the norm for every slice.
 (`layer_norm`) and the GELU runs on the product's accumulator, so the activations, four times the stream's width, are
 written once and never read back.
 
-For the backward pass the forward keeps the GELU's slope instead of its input. Both come from the same tanh, and all that
-is left for later is one multiplication, at the end of the product that goes back through the projection.
+For the backward pass the forward keeps the GELU's slope instead of its input. Both come from the same tanh, and all
+that is left for later is one multiplication, at the end of the product that goes back through the projection.
 """
 
 from typing import Any
@@ -40,7 +40,9 @@ def gelu(x: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         square = x * x
         angle = x * (0.7978845608028654 + 0.035677408136300125 * square)  # sqrt(2 / pi) * (x + 0.044715 x^3)
         if FORM == "fast":
-            gate = 0.5 + 0.5 * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+            gate = 0.5 + 0.5 * tl.inline_asm_elementwise(
+                "tanh.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1
+            )
         else:
             gate = 1 / (1 + tl.exp2(angle * -2.8853900817779268))  # (1 + tanh(angle)) / 2
         gate_slope = (gate - gate * gate) * (1.5957691216057308 + 0.21406444881780073 * square)
@@ -81,7 +83,9 @@ def _few_rows_kernel(
     mean, squares = tl.zeros((TILE, 1), tl.float32), tl.zeros((TILE, 1), tl.float32)
     for first in range(0, WIDTH, DEPTH):  # Chan's update: merges each slice's mean and squared deviations
         columns, size = first + tl.arange(0, DEPTH)[None, :], tl.minimum(WIDTH - first, DEPTH)
-        values = load_stream(x, residual, seed, dropout, rows, columns, (rows < n_rows) & (columns < WIDTH), WIDTH, DTYPE)
+        values = load_stream(
+            x, residual, seed, dropout, rows, columns, (rows < n_rows) & (columns < WIDTH), WIDTH, DTYPE
+        )
         own_mean = tl.sum(values, 1, keep_dims=True) / size
         centred, gap, share = tl.where(columns < WIDTH, values - own_mean, 0.0), own_mean - mean, size / (first + size)
         squares += tl.sum(centred * centred, 1, keep_dims=True) + gap * gap * first * share
@@ -94,7 +98,9 @@ def _few_rows_kernel(
     for first in range(0, WIDTH, DEPTH):
         columns, inputs = first + tl.arange(0, DEPTH)[None, :], first + tl.arange(0, DEPTH)[:, None]
         inside = columns < WIDTH
-        matrix = tl.load(weight + outputs * output_stride + inputs * input_stride, (outputs < OUTPUTS) & (inputs < WIDTH), 0.0)
+        matrix = tl.load(
+            weight + outputs * output_stride + inputs * input_stride, (outputs < OUTPUTS) & (inputs < WIDTH), 0.0
+        )
         values = load_stream(x, residual, seed, dropout, rows, columns, (rows < n_rows) & inside, WIDTH, DTYPE)
         unit = (values - mean) * inverse_std
         operand = (unit * tl.load(gain + columns, inside, 0.0) + tl.load(shift + columns, inside, 0.0)).to(matrix.dtype)
@@ -128,7 +134,9 @@ def _linear_gelu_kernel(
         for part in tl.static_range(PARTS):
             first = column + part * (product.columns // PARTS)
             columns = first + tl.arange(0, product.columns // PARTS)
-            activations, slopes = gelu(parts[part] + tl.load(bias + columns, columns < product.outputs, 0.0)[None, :], FORM)
+            activations, slopes = gelu(
+                parts[part] + tl.load(bias + columns, columns < product.outputs, 0.0)[None, :], FORM
+            )
             store_tile(hidden_tiles, (row, first), n_rows, activations)
             if slope_tiles is not None:
                 store_tile(slope_tiles, (row, first), n_rows, slopes)
@@ -192,12 +200,16 @@ def _write_layer_norm_gelu(
         return
     write_norm(x, residual, gain, shift, seed, normed, stream, statistics, dropout, eps)
     tiling = matmul.choose_tiling(normed, weight, _FORWARD_TILING)
-    outputs = [None if out is None else tiled(out, tiling.rows, tiling.columns // PARTS["forward"]) for out in (hidden, slope)]
+    outputs = [
+        None if out is None else tiled(out, tiling.rows, tiling.columns // PARTS["forward"]) for out in (hidden, slope)
+    ]
     matmul.run(_linear_gelu_kernel, tiling, normed, weight, bias, *outputs, form, PARTS["forward"])
 
 
 @launcher("d_input", "d_bias_parts")
-def _write_input_gradient(d_out: Tensor, out_weight: Tensor, slope: Tensor, d_input: Tensor, d_bias_parts: Tensor | None) -> None:
+def _write_input_gradient(
+    d_out: Tensor, out_weight: Tensor, slope: Tensor, d_input: Tensor, d_bias_parts: Tensor | None
+) -> None:
     tiling = matmul.choose_tiling(d_out, out_weight.T, _BACKWARD_TILING)
     tiles = [tiled(tensor, tiling.rows, tiling.columns // PARTS["backward"]) for tensor in (slope, d_input)]
     matmul.run(_linear_slope_kernel, tiling, d_out, out_weight.T, *tiles, d_bias_parts, PARTS["backward"])
@@ -252,7 +264,8 @@ class _LayerNormGelu(torch.autograd.Function):
             d_input = d_bias_parts = torch.empty_like(slope)
             if PARTS["fuse_bias"]:
                 rows = matmul.choose_tiling(d_out, out_matrix.T, _BACKWARD_TILING).rows
-                d_bias_parts = slope.new_empty(cdiv(slope.shape[0], rows), slope.shape[1], dtype=torch.float32)
+                # With a spare row there are never just one, a size that `torch.compile` would specialise on.
+                d_bias_parts = slope.new_zeros(slope.shape[0] // rows + 2, slope.shape[1], dtype=torch.float32)
             _write_input_gradient(d_out, out_matrix, slope, d_input, d_bias_parts if PARTS["fuse_bias"] else None)
         return (
             *norm_backward(ctx, d_input @ matrix, d_stream, *norm),
@@ -281,5 +294,7 @@ def layer_norm_gelu(
     """See `gpt2rt.ops.layer_norm_gelu` and `gpt2rt.ops.mlp`, which check the arguments."""
     residual = None if residual is None else as_rows(residual)
     tensors = as_rows(x), residual, gain, shift, weight, bias, out_weight, out_bias
-    out, stream = _LayerNormGelu.apply(*tensors, float(eps), float(dropout), approximate, dtype, torch.is_grad_enabled())
+    out, stream = _LayerNormGelu.apply(
+        *tensors, float(eps), float(dropout), approximate, dtype, torch.is_grad_enabled()
+    )
     return out.view(*x.shape[:-1], -1), x if stream is None else stream.view(x.shape)

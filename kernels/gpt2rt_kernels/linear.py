@@ -1,7 +1,7 @@
 """`x @ weight.T + bias`, and the output head's `x @ weight.T` in fp32.
 
-cuBLAS does the plain product, and what this adds is in the backward pass: see `parameters`. The head has a kernel of its
-own because rows of 50,257 logits are not aligned, which sends cuBLAS to its slow paths.
+cuBLAS does the plain product, and what this adds is in the backward pass: see `parameters`. The head has a kernel of
+its own because rows of 50,257 logits are not aligned, which sends cuBLAS to its slow paths.
 """
 
 from typing import Any

@@ -51,7 +51,9 @@ def run(kernel: Any, tiling: Tiling, x: Tensor, weight: Tensor, *arguments: obje
     """Launch `kernel(x_tiles, weight_tiles, n_rows, product, *arguments)`."""
     rows, columns, depth, warps, stages, resident = tiling
     transposed = weight.stride(1) != 1
-    product = Product(*map(tl.constexpr, (*weight.shape, rows, columns, depth, transposed, launch.dot_precision(x.dtype))))
+    product = Product(
+        *map(tl.constexpr, (*weight.shape, rows, columns, depth, transposed, launch.dot_precision(x.dtype)))
+    )
     tiles = launch.cdiv(len(x), rows) * launch.cdiv(len(weight), columns)
     kernel[(min(tiles, resident * launch.gpu(x.device).processors or tiles),)](
         tiled(x, rows, depth),
@@ -80,7 +82,11 @@ def tile_corner(tile: tl.tensor, n_rows: tl.tensor, product: tl.tuple) -> tuple[
 
 @triton.jit
 def multiply(
-    x_tiles: tl.tensor_descriptor, weight_tiles: tl.tensor_descriptor, tile: tl.tensor, n_rows: tl.tensor, product: tl.tuple
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    tile: tl.tensor,
+    n_rows: tl.tensor,
+    product: tl.tuple,
 ) -> tl.tensor:
     """One tile of the product, in fp32."""
     row, column = tile_corner(tile, n_rows, product)

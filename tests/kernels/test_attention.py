@@ -18,7 +18,7 @@ def attend(n_head, **options):
 @pytest.mark.parametrize("time", [1, 2, 63, 65, 130])
 def test_lengths(device, dtype, generation, time):
     names = assert_matches_twin(attend(2), random(1, time, 3 * 2 * 16, device=device, dtype=dtype), dtype=dtype)
-    assert names == ["_forward_kernel", "_query_gradient_kernel", "_key_value_gradient_kernel"]
+    assert names == ["_attention_kernel", "_query_gradient_kernel", "_key_value_gradient_kernel"]
 
 
 def test_long_row(device):
@@ -92,7 +92,9 @@ def test_dropout_has_one_mask_forward_and_backward(device, dtype):
         q, k, v = qkv.chunk(3, 2)
         return ((q @ k.mT / time**0.5).masked_fill(~causal, -torch.inf).softmax(2) * mask / (1 - rate)) @ v
 
-    assert_matches_twin(dropped, random(2, time, 3 * time, device=device, dtype=dtype), dtype=dtype, twin=with_that_mask)
+    assert_matches_twin(
+        dropped, random(2, time, 3 * time, device=device, dtype=dtype), dtype=dtype, twin=with_that_mask
+    )
 
 
 @pytest.mark.gpu

@@ -17,10 +17,23 @@ def training_step(dtype_name, head_size, dropout):
         return torch.empty(shape, device="meta", requires_grad=True)
 
     vector, ids = new(width), torch.empty(4, 1024, dtype=torch.long, device="meta")
-    normed, stream = functions.add_layer_norm(new(4, 1024, width).to(dtype), new(4, 1024, width), vector, vector, 1e-5, dropout, dtype)
+    normed, stream = functions.add_layer_norm(
+        new(4, 1024, width).to(dtype), new(4, 1024, width), vector, vector, 1e-5, dropout, dtype
+    )
     qkv = functions.linear(normed, new(3 * width, width), new(3 * width), dtype)
     mixed = functions.attention(qkv, n_head, None, None, *[ids if dropout else None] * 2, dropout, 0.125)
-    mlp = vector, vector, new(4 * width, width), new(4 * width), new(width, 4 * width), vector, 1e-5, dropout, "tanh", dtype
+    mlp = (
+        vector,
+        vector,
+        new(4 * width, width),
+        new(4 * width),
+        new(width, 4 * width),
+        vector,
+        1e-5,
+        dropout,
+        "tanh",
+        dtype,
+    )
     update, _ = functions.layer_norm_gelu(mixed, stream, *mlp)
     functions.layer_norm_gelu(mixed[0, :8], stream[0, :8], *mlp)
     functions.logits(update, new(50257, width), dtype)

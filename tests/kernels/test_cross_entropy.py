@@ -11,7 +11,10 @@ from tests.tolerance import assert_close
 def problem(rows, width, vocabulary, device, dtype=torch.float32, scale=0.3):
     labels = torch.randint(vocabulary, (rows,), device=device)
     labels[1::5], labels[0] = -100, vocabulary - 1
-    x, weight = random(rows, width, device=device, dtype=dtype), random(vocabulary, width, device=device, dtype=dtype, scale=scale)
+    x, weight = (
+        random(rows, width, device=device, dtype=dtype),
+        random(vocabulary, width, device=device, dtype=dtype, scale=scale),
+    )
     return x, weight, labels
 
 

@@ -15,7 +15,9 @@ def norm_parameters(width, device, dtype=torch.float32):
 def test_shapes(device, dtype, rows, width, with_residual):
     x, residual = (random(1, rows, width, device=device, dtype=dtype) for _ in range(2))
     tensors = x, residual if with_residual else None, *norm_parameters(width, device, dtype)
-    assert {"_forward_kernel", "_backward_kernel"} <= set(assert_matches_twin(ops.add_layer_norm, *tensors, dtype=dtype))
+    assert {"_norm_kernel", "_norm_gradient_kernel"} <= set(
+        assert_matches_twin(ops.add_layer_norm, *tensors, dtype=dtype)
+    )
 
 
 def test_huge_channels_do_not_overflow_fp16(device):

@@ -17,7 +17,15 @@ def mlp_tensors(rows, width, inner, device, dtype=torch.float32, transposed=Fals
         return make(inputs, outputs, scale=inputs**-0.5).T if transposed else make(outputs, inputs, scale=inputs**-0.5)
 
     norm = make(width, scale=0.3, mean=1), make(width, scale=0.3)
-    return [make(rows, width), make(rows, width), *norm, matrix(inner, width), make(inner), matrix(width, inner), make(width)]
+    return [
+        make(rows, width),
+        make(rows, width),
+        *norm,
+        matrix(inner, width),
+        make(inner),
+        matrix(width, inner),
+        make(width),
+    ]
 
 
 @pytest.mark.parametrize("rows", [1, 17, FEW_ROWS + 1])
@@ -27,7 +35,9 @@ def test_front_of_the_mlp(device, dtype, rows, approximate):
     assert_matches_twin(partial(ops.layer_norm_gelu, approximate=approximate), x, *parameters, dtype=dtype)
 
 
-@pytest.mark.parametrize(("rows", "kernels"), [(FEW_ROWS, ["_few_rows_kernel"]), (FEW_ROWS + 1, ["_forward_kernel", "_linear_gelu_kernel"])])
+@pytest.mark.parametrize(
+    ("rows", "kernels"), [(FEW_ROWS, ["_few_rows_kernel"]), (FEW_ROWS + 1, ["_norm_kernel", "_linear_gelu_kernel"])]
+)
 def test_few_rows_take_one_launch(device, rows, kernels):
     x, _, *parameters = mlp_tensors(rows, 32, 32, device)[:6]
     with launches() as names, torch.no_grad():

@@ -42,7 +42,9 @@ def test_takes_the_general_steps_steps(device, config):
     assert (type(ours), type(general)) == (CudaStep, TorchStep)
     for lr in (1e-2, 2e-2, 5e-3)[: 3 if device == "cuda" else 2]:
         batches = [new_batch(2, device), new_batch(1, device)]
-        for actual, expected in zip(ours(batches, count(batches), lr), general(batches, count(batches), lr), strict=True):
+        for actual, expected in zip(
+            ours(batches, count(batches), lr), general(batches, count(batches), lr), strict=True
+        ):
             assert_close(actual, expected, "float32 gradient")
     for first, second in ((ours, general), models):
         assert first.state_dict().keys() == second.state_dict().keys()

@@ -1,0 +1,91 @@
+"""Pre-train GPT-2 124M twice in bf16 from one start, on our step and on the compiled reference, and compare the losses.
+
+python benches/loss_curve.py SHARD... --out curves.json
+"""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gpt2rt import GPT2, GPT2Config, reference
+from gpt2rt.bench import hardware
+from gpt2rt.data.shards import Tokens
+from gpt2rt.train.optimizers import StepOptions, decays
+from gpt2rt.train.step import make_step
+
+CONFIG = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+OPTIONS = StepOptions(dtype=torch.bfloat16)
+PEAK_RATE = 3e-4
+WINDOW = 25  # steps whose losses are averaged in the table
+
+
+def our_step(model):
+    model.check_ids = False
+    step = make_step(model, OPTIONS)
+    return lambda ids, targets, lr: step([{"input_ids": ids, "shift_labels": targets}], targets.numel(), lr)[0]
+
+
+def reference_step(model):
+    parameters = list(model.parameters())
+    groups = [
+        {"params": [p for p in parameters if decays(p) == decay], "weight_decay": OPTIONS.weight_decay * decay}
+        for decay in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(OPTIONS.beta1, OPTIONS.beta2), eps=OPTIONS.eps, fused=True)
+    compute = torch.compile(lambda ids, targets: model(ids, shift_labels=targets).loss, fullgraph=True, dynamic=False)
+
+    def step(ids, targets, lr):
+        with torch.autocast("cuda", OPTIONS.dtype):
+            loss = compute(ids, targets)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, OPTIONS.clip)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def curve(step, windows):
+    """A tenth of the steps warm up, and a cosine brings the rate down to a tenth."""
+    losses = []
+    for index, ids in enumerate(windows):
+        done = (index + 1) / len(windows)
+        lr = PEAK_RATE * min(10 * done, 0.55 + 0.45 * math.cos(math.pi * done))
+        losses.append(step(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), lr))
+    return [round(loss, 4) for loss in torch.stack(losses).tolist()]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards", nargs="+", type=Path, help="token files, as from `gpt2rt prepare`")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--batch-size", type=int, default=32)
+    arguments = parser.parse_args()
+
+    tokens, length = Tokens(arguments.shards), CONFIG.n_positions + 1
+    starts = np.random.default_rng(0).integers(len(tokens) - length, size=arguments.steps * arguments.batch_size)
+    rows = np.stack([tokens.read(start, length, CONFIG.vocab_size) for start in starts]).astype(np.int64)
+    windows = torch.from_numpy(rows).cuda().view(arguments.steps, -1, length)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        ours, theirs = GPT2(CONFIG).train(), reference.GPT2(CONFIG).train()
+    theirs.load_state_dict(ours.state_dict())
+
+    curves = {"gpt2rt": curve(our_step(ours), windows), "reference": curve(reference_step(theirs), windows)}
+    record = {"machine": hardware.describe("cuda:0"), "tokens": len(tokens), "batch": list(windows[0, :, 1:].shape)}
+    arguments.out.write_text(json.dumps(record | curves) + "\n")
+    for first in range(0, arguments.steps, WINDOW):
+        mine, expected = (np.mean(losses[first : first + WINDOW]) for losses in curves.values())
+        print(f"from step {first + 1:4}: gpt2rt {mine:.4f}, reference {expected:.4f}, {mine / expected - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()
