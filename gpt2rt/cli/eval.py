@@ -75,8 +75,8 @@ def _print_result(result: Result) -> None:
         _print_scores(("shots",), clean)
     if result.published:
         print()
-        rows = [(figure.metric, f"{figure.value:g}", figure.model, figure.source) for figure in result.published]
-        print_table(("published", "value", "model", "source"), rows)
+        figures = [(figure.metric, f"{figure.value:g}", figure.model, figure.source) for figure in result.published]
+        print_table(("published", "value", "model", "source"), figures)
 
 
 def _extends(run: Run, other: Run) -> bool:

@@ -25,8 +25,8 @@ def read_table(path: Path, columns: Collection[str], headerless: Sequence[str] =
         text = file.read()
     start, delimiter, header = _find_header(path, text, columns, headerless)
     body = "".join(islice(io.StringIO(text), start, None))
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_literal(body) else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    quote = None if delimiter == "\t" and _quotes_are_literal(body) else '"'
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     while True:
         place = Record({}, path, "line", start + reader.line_num + 1)
         try:
