@@ -98,15 +98,30 @@ def forward(model: Any, arguments: dict[str, Any], call: Call) -> Any:
         update = update + model.wte(types.reshape(-1, time))
 
     context = blocks.Context(key_mask, starts, cache, frozenset(changed), call.patch.backend)
-    call.ran_on = call.ran_on or ("Triton kernels" if uses_triton(context.backend, update) else "PyTorch twins")
+    on_triton = uses_triton(context.backend, update)
+    call.ran_on = call.ran_on or ("Triton kernels" if on_triton else "PyTorch twins")
     states: list[Tensor] | None = [] if _option(model, arguments, "output_hidden_states") else None
-    hidden = _run_blocks(model, update, context, states).view(-1, *shape[1:], update.shape[-1])
+    hidden = _run_blocks(model, update, context, states)
+    if on_triton:
+        differentiable_once(hidden)
+    hidden = hidden.view(-1, *shape[1:], hidden.shape[-1])
     output = BaseModelOutputWithPastAndCrossAttentions(
         last_hidden_state=hidden,
         hidden_states=None if states is None else (*states, hidden),
         **{CACHE: cache if use_cache else None},
     )
     return output if _option(model, arguments, "return_dict") else output.to_tuple()
+
+
+def differentiable_once(result: Tensor) -> None:
+    """A fused op's gradient has no graph of its own, so a second derivative through it would silently lack terms."""
+
+    def check(_: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a patched model has no second derivatives (create_graph=True): gpt2rt.unpatch it first")
+
+    if result.requires_grad:
+        result.register_hook(check)
 
 
 def _run_blocks(model: Any, update: Tensor, context: blocks.Context, states: list[Tensor] | None) -> Tensor:

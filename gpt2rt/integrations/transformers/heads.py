@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
-from transformers.models.gpt2.modeling_gpt2 import GPT2DoubleHeadsModelOutput
+from transformers.models.gpt2.modeling_gpt2 import GPT2DoubleHeadsModelOutput, GPT2LMHeadModel
 
 from gpt2rt import ops
-from gpt2rt.integrations.transformers.backbone import token_shape
+from gpt2rt.integrations.transformers.backbone import differentiable_once, token_shape
 from gpt2rt.integrations.transformers.deferred import deferred_logits
 from gpt2rt.integrations.transformers.paths import Call
 from gpt2rt.integrations.transformers.stock import CACHE, difference, surroundings_obstacle
@@ -34,7 +34,9 @@ def obstacle(model: Any, arguments: dict[str, Any]) -> str | None:
         return None
     if not isinstance(keep, int) or keep:
         return "labels came with logits_to_keep"
-    if "ignore_index" in arguments or getattr(model, "_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+    if isinstance(model, GPT2LMHeadModel) and (
+        "ignore_index" in arguments or model.loss_function is not ForCausalLMLoss
+    ):
         return "the loss is not the usual one"
     for labels in (arguments["labels"], arguments.get("shift_labels", arguments["labels"])):
         if not isinstance(labels, Tensor) or labels.shape != shape or labels.dtype != torch.int64:
@@ -103,6 +105,7 @@ def _score(
     else:
         logits = deferred_logits(hidden, weight, backend)
         total = ops.linear_cross_entropy(hidden, weight, targets, count=1, check_labels=False, backend=backend)
+        differentiable_once(total)
     if count is not None:
         return total / (count.to(total.device) if isinstance(count, Tensor) else count), logits
     # With no label, transformers' mean is NaN and its gradients are zero.

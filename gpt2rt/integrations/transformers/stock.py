@@ -25,7 +25,7 @@ GELU_FORMS: dict[type, Literal["tanh", "none"]] = {
 }
 
 # Hooks that transformers and PEFT leave behind. They act only inside transformers' own forward pass, or on gradients.
-_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
 
 
 def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:

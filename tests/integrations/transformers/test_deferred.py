@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten
 
 from gpt2rt import ops
 from tests.integrations.transformers.models import IDS, assert_same, assert_same_gradients, pair, spy
+from tests.tolerance import assert_close
 
 
 def test_a_training_step_never_computes_them(monkeypatch):
@@ -77,17 +78,58 @@ class Square(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * d_out
 
 
+class ReverseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, d_out):
+        return -d_out
+
+
 def in_cpp(logits):
     with torch._C.DisableTorchFunctionSubclass():
         return logits * logits
 
 
-@pytest.mark.parametrize("square", [torch.square, Square.apply, in_cpp])
-def test_gradients_flow_through_them_beside_the_loss(square):
+@pytest.mark.parametrize(
+    "square",
+    [torch.square, Square.apply, in_cpp, lambda x: ReverseGradient.apply(x).square(), lambda x: x.mul_(2) ** 2],
+)
+@pytest.mark.parametrize("mode", [None, torch.no_grad, torch.inference_mode])
+def test_gradients_flow_through_them_beside_the_loss(square, mode):
     stock, model = pair()
     for each in (stock, model):
         output = each(IDS, labels=IDS)
-        with torch.no_grad():
-            output.logits.argmax(-1)  # as a metric would, before the loss is made
+        if mode:
+            with mode():
+                output.logits.argmax(-1)  # as a metric would, before the loss is made
         (output.loss + square(output.logits).mean()).backward()
+    assert_same_gradients(model, stock)
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+def test_in_16_bits_their_gradients_are_close_to_the_exact_ones(autocast):
+    stock, model = pair()
+    for each, narrow in ((stock, False), (model if autocast else model.bfloat16(), autocast)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+            logits = each(IDS, labels=IDS).logits
+        logits.square().mean().backward()
+    assert_close(model.lm_head.weight.grad, stock.lm_head.weight.grad, "bfloat16")
+
+
+def test_ddp_does_not_compute_them_even_when_it_looks_for_unused_parameters(monkeypatch):
+    stock, model = pair()
+    calls = spy(monkeypatch, ops, "logits")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        for each in (stock, parallel):
+            each(IDS, labels=IDS).loss.backward()
+        assert not calls
+        for each in (stock, parallel):
+            each(IDS, labels=IDS).logits.square().mean().backward()
+    finally:
+        torch.distributed.destroy_process_group()
     assert_same_gradients(model, stock)

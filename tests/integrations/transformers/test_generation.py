@@ -1,14 +1,15 @@
 """What test_table.py cannot compare token for token: random draws, changing weights, precisions and real text."""
 
 import threading
+import weakref
 
 import pytest
 import torch
 import transformers
-from scipy.stats import chisquare
 
 import gpt2rt
-from gpt2rt.integrations.transformers import last_path
+from gpt2rt import hub
+from gpt2rt.integrations.transformers import engines, last_path
 from tests.integrations.transformers.models import IDS, assert_same, build, pair
 from tests.tolerance import assert_close
 
@@ -27,7 +28,9 @@ def test_samples_follow_the_stock_distribution(options):
     counts = model.generate(**options, num_return_sequences=1500)[:, -1].bincount(minlength=len(chances))
     assert last_path(model).kind == "fast"
     assert (counts > 0).tolist() == (chances > 0).tolist()
-    assert chisquare(counts[chances > 0], 1500 * chances[chances > 0]).pvalue > 1e-3
+    counts, expected = counts[chances > 0], 1500 * chances[chances > 0]
+    freedom = len(expected) - 1
+    assert ((counts - expected) ** 2 / expected).sum() < freedom + 4 * (2 * freedom) ** 0.5  # chi-squared, to 4 sigma
 
 
 def test_sampling_follows_the_seed_of_torch():
@@ -74,6 +77,17 @@ def test_the_engine_keeps_the_models_precision(dtype, weights):
     assert f"{weights} weights" in last_path(model).ran_on
 
 
+@pytest.mark.parametrize("leave", [gpt2rt.unpatch, lambda model: model.to("meta")])
+def test_the_engine_is_kept_between_calls_and_freed_when_the_model_leaves(leave):
+    model = gpt2rt.patch(build())
+    model.generate(IDS, max_new_tokens=1)
+    engine = weakref.ref(engines.engine_for(model, "auto"))
+    model.to("cpu").generate(IDS, max_new_tokens=1)
+    assert engines.engine_for(model, "auto") is engine()
+    leave(model)
+    assert engine() is None
+
+
 def test_a_text_streamer_in_another_thread_and_stop_strings(tiny_folder):
     stock, model = pair()
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_folder)
@@ -95,7 +109,7 @@ def test_a_text_streamer_in_another_thread_and_stop_strings(tiny_folder):
 
 @pytest.mark.hub("distilgpt2")
 def test_a_pretrained_model_gives_the_stock_text_and_loss():
-    folder = gpt2rt.hub.locate("distilgpt2", "model")
+    folder = hub.locate("distilgpt2", "model")
     model = transformers.GPT2LMHeadModel.from_pretrained(folder)
     ids = torch.tensor([[464, 3290, 3332, 319, 262], [50256, 50256, 40, 1101, 257]])
     inputs, results = {"input_ids": ids, "attention_mask": (ids != 50256).long()}, []
@@ -117,5 +131,4 @@ def test_on_a_gpu_each_token_is_the_best_to_within_rounding(dtype):
         assert_close(logits.gather(2, output[:, ids.shape[1] :, None])[..., 0], logits.amax(2), dtype)
         for each in (exact, model):
             each.transformer.h[1].mlp.c_proj.weight.data.neg_()
-    assert "PyTorch" not in last_path(model).ran_on
-    assert_same(model.cpu().generate(IDS, max_new_tokens=1).shape, torch.Size([3, 10]))
+    assert last_path(model).ran_on.startswith("the engine: Triton")

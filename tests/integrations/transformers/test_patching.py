@@ -239,6 +239,12 @@ def test_a_label_out_of_range_is_named():
         gpt2rt.patch(build())(IDS, labels=torch.full_like(IDS, 301))
 
 
+def test_a_second_derivative_is_refused_where_it_would_be_wrong():
+    model = gpt2rt.patch(build(attn_implementation="eager"))
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(model(IDS, labels=IDS).loss, model.lm_head.weight, create_graph=True)
+
+
 def test_hidden_states_have_their_whole_gradients(device):
     gradients = []
     for model in pair(backend="triton"):

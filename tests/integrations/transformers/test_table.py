@@ -16,7 +16,7 @@ from transformers import generation
 from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
 
 import gpt2rt
-from gpt2rt import ops
+from gpt2rt import ops, twins
 from gpt2rt.engine.live import LiveEngine
 from gpt2rt.integrations.transformers import last_path
 from tests.checkpoints import AWKWARD, TINY
@@ -156,7 +156,7 @@ FORWARD = {
         case(output_hidden_states=False, output_attentions=False, encoder_hidden_states=None),
     ],
     ("Dropout, gradient checkpointing, frozen weights, any size or GELU", "fast"): [
-        case(nn.Module.train, labels=IDS),  # on a CPU the masks are drawn in the same order
+        case(nn.Module.train, labels=IDS),
         case(nn.Module.train, labels=IDS, output_hidden_states=True),
         *(case(checkpointing(reentrant), labels=LABELS, attention_mask=RIGHT) for reentrant in (False, True)),
         case(lambda model: model.lm_head.requires_grad_(False) and None, labels=IDS),
@@ -323,6 +323,12 @@ GENERATE = {
     ],
     ("LoRA after `merge_and_unload()`", "fast"): [case(lora("c_attn", "c_fc", merged=True))],
 }
+
+
+@pytest.fixture(autouse=True)
+def _pytorch_masks(monkeypatch):
+    """On PyTorch's dropout, one seed gives both models the same masks if they drop in the same places."""
+    monkeypatch.setattr(twins, "_draws_own_masks", lambda *_: False)
 
 
 def cases(table):
