@@ -137,7 +137,7 @@ class CudaRunner:
         records["position"] = -1
         records[: len(rows)] = [
             (
-                *(len(row.tokens) - 1, row.tokens[-1], row.slot, min(row.remaining, steps), 0, 0),
+                *(len(row.tokens) - 1, row.tokens[-1], row.slot, min(row.remaining, steps), 0),
                 *(min(row.sampling.temperature, _EXTREME), min(row.sampling.top_k, self.config.vocab_size)),
                 *(row.sampling.top_p, min(max(row.sampling.repetition_penalty, 1 / _EXTREME), _EXTREME), row.seed),
             )

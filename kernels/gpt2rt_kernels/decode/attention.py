@@ -19,36 +19,40 @@ _EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so t
 
 @triton.jit
 def _load_tile(
-    keys: tl.tensor,
-    values: tl.tensor,
-    t: tl.tensor,
-    d: tl.tensor,
+    cache: tl.tensor,
+    start: tl.tensor,
     count: tl.tensor,
     SIZE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     EVICT: tl.constexpr,
-) -> tl.tuple:
-    mask = (t[:, :, None] < count) & (d[None, None, :] < SIZE)
-    at = t[:, :, None] * SIZE + d[None, None, :]
-    return tl.load(keys + at, mask, 0.0, eviction_policy=EVICT), tl.load(values + at, mask, 0.0, eviction_policy=EVICT)
+) -> tl.tensor:
+    """Loading it flat is what keeps DEPTH inside each thread."""
+    t, d = start + tl.arange(0, DEPTH * GROUPS)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    return tl.load(cache + t * SIZE + d, (t < count) & (d < SIZE), 0.0, eviction_policy=EVICT).reshape(
+        DEPTH, GROUPS, BLOCK_D
+    )
 
 
 @triton.jit
 def _absorb(
     peak: tl.tensor, total: tl.tensor, acc: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, present: tl.tensor
 ) -> tl.tuple:
-    scores = tl.where(present, tl.sum(k.to(tl.float32) * q[None, None, :], 2), -float("inf"))  # (DEPTH, GROUPS)
-    new_peak = tl.maximum(peak, tl.max(scores, 0))
-    p, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)
-    return new_peak, total * decay + tl.sum(p, 0), acc * decay[:, None] + tl.sum(p[:, :, None] * v.to(tl.float32), 0)
+    scores = tl.where(present, tl.sum(k.to(tl.float32) * q, 2, keep_dims=True), -float("inf"))  # (DEPTH, GROUPS, 1)
+    new_peak = tl.maximum(peak, tl.max(scores, 0, keep_dims=True))
+    p, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
+    acc = acc * decay + tl.sum(p * v.to(tl.float32), 0, keep_dims=True)
+    return new_peak, total * decay + tl.sum(p, 0, keep_dims=True), acc
 
 
 @triton.jit
 def _merge(peaks: tl.tensor, totals: tl.tensor, accs: tl.tensor) -> tl.tuple:
-    """The output of several running softmaxes taken together, and the log2 of its denominator."""
-    peak = tl.max(peaks)
+    """The output of the running softmaxes along axis 1 taken together, and the log2 of its denominator."""
+    peak = tl.max(peaks, 1, keep_dims=True)
     share = tl.exp2(peaks - peak)
-    total = tl.sum(totals * share)
-    return tl.sum(accs * share[:, None], 0) / total, peak + tl.log2(total)
+    total = tl.sum(totals * share, 1, keep_dims=True)
+    return tl.sum(accs * share, 1, keep_dims=True) / total, peak + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=["length", "own", "later", "stride"])
@@ -92,14 +96,15 @@ def attend(
     if split >= splits:
         return
 
-    d, group = tl.arange(0, BLOCK_D), tl.arange(0, GROUPS)
-    t = tl.arange(0, DEPTH)[:, None] * GROUPS + group[None, :]
+    d, group = tl.arange(0, BLOCK_D)[None, None, :], tl.arange(0, GROUPS)[None, :, None]
+    t = tl.arange(0, DEPTH)[:, None, None] * GROUPS + group
     base = (slot.to(tl.int64) * HEADS + head) * length * SIZE
     keys, values = keys + base, values + base
-    k, v = _load_tile(keys, values, split * TILE + t, d, count, SIZE, EVICT)
+    k = _load_tile(keys, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
+    v = _load_tile(values, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
     if weight is not None:
-        n = part * BLOCK_N + tl.arange(0, BLOCK_N)
-        w = tl.load(weight + n[:, None] * WIDTH + head * SIZE + d[None, :], (n[:, None] < WIDTH) & (d < SIZE), 0.0)
+        n, columns = part * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
+        w = tl.load(weight + n[:, None] * WIDTH + head * SIZE + columns, (n[:, None] < WIDTH) & (columns < SIZE), 0.0)
         b = tl.load(bias + n, (n < WIDTH) & (head == 0), 0.0)
     if split + part == 0:
         START: tl.constexpr = SPLITS * TILE
@@ -112,40 +117,38 @@ def attend(
     source = qkv + row * 3 * WIDTH + head * SIZE + d
     q = tl.load(source, d < SIZE, 0.0).to(tl.float32) * (scale * _LOG2_E)
     new_k, new_v = tl.load(source + WIDTH, d < SIZE, 0.0), tl.load(source + 2 * WIDTH, d < SIZE, 0.0)
-    takes_new = (group == 0) & (split == 0)
-    peak = tl.where(takes_new, tl.sum(tl.broadcast_to((q * new_k.to(tl.float32))[None, :], GROUPS, BLOCK_D), 1), _EMPTY)
-    total, acc = takes_new.to(tl.float32), tl.where(takes_new[:, None], new_v.to(tl.float32)[None, :], 0.0)
+    peak, total = tl.full((1, GROUPS, 1), _EMPTY, tl.float32), tl.zeros((1, GROUPS, 1), tl.float32)
+    acc = tl.zeros((1, GROUPS, BLOCK_D), tl.float32)
     peak, total, acc = _absorb(peak, total, acc, q, k, v, split * TILE + t < count)
     for start in range((split + SPLITS) * TILE, count, SPLITS * TILE):
-        k, v = _load_tile(keys, values, start + t, d, count, SIZE, EVICT)
+        k = _load_tile(keys, start, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
+        v = _load_tile(values, start, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
         peak, total, acc = _absorb(peak, total, acc, q, k, v, start + t < count)
+    peak, total, acc = _absorb(peak, total, acc, q, new_k, new_v, (group == 0) & (split == 0))
     if split + part == 0:
+        at = count * SIZE + d + 0 * group
+        tl.store(keys + at, new_k, (d < SIZE) & (group == 0))
+        tl.store(values + at, new_v, (d < SIZE) & (group == 0))
         overlap.prefetch(keys + stride, tl.minimum(count, later) * SIZE, OVERLAP)
         overlap.prefetch(values + stride, tl.minimum(count, later) * SIZE, OVERLAP)
     y, log_total = _merge(peak, total, acc)
-    tl.store(keys + count * SIZE + d, new_k, (d < SIZE) & (split + part == 0))
-    tl.store(values + count * SIZE + d, new_v, (d < SIZE) & (split + part == 0))
 
     if SPLITS > 1 and splits > 1:
         team = row * tl.num_programs(0) + tl.program_id(0)
         shared = partials + team * SPLITS * 2 * BLOCK_D  # for each split, its output and then its log_total
         tl.store(shared + split * 2 * BLOCK_D + d, y)
-        tl.store(shared + split * 2 * BLOCK_D + BLOCK_D, log_total)
+        tl.store(shared + split * 2 * BLOCK_D + BLOCK_D + d, log_total, d == 0)
         tl.debug_barrier()  # every thread's stores come before the one thread's release
         if tl.atomic_add(arrivals + team, 1, sem="acq_rel") < splits - 1:
             return
         tl.store(arrivals + team, 0)
-        s = tl.arange(0, SPLITS)
-        outputs = tl.load(
-            shared + s[:, None] * 2 * BLOCK_D + d[None, :], s[:, None] < splits, 0.0, cache_modifier=".cg"
-        )
+        s = tl.arange(0, SPLITS)[None, :, None]
+        outputs = tl.load(shared + s * 2 * BLOCK_D + d, s < splits, 0.0, cache_modifier=".cg")
         log_totals = tl.load(shared + s * 2 * BLOCK_D + BLOCK_D, s < splits, _EMPTY, cache_modifier=".cg")
         y, log_total = _merge(log_totals, 1.0, outputs)
 
     if weight is not None:
-        update = tl.sum(w.to(tl.float32) * y[None, :], 1) + b
-        tl.atomic_add(
-            out + row * WIDTH + n, residual.to_fixed(update, records + row * rows.WORDS), n < WIDTH, sem="relaxed"
-        )
+        update = tl.sum(w.to(tl.float32) * y.reshape(1, BLOCK_D), 1) + b
+        tl.atomic_add(out + row * WIDTH + n, residual.to_fixed(update), n < WIDTH, sem="relaxed")
     else:
         tl.store(out + row * WIDTH + head * SIZE + d, y, d < SIZE)

@@ -8,7 +8,7 @@ PIECES so that one warp covers it, and its sum needs no shared memory.
 import triton
 import triton.language as tl
 
-from gpt2rt_kernels.decode import overlap, residual, rows
+from gpt2rt_kernels.decode import overlap, residual
 from gpt2rt_kernels.layer_norm_gelu import gelu
 
 
@@ -19,10 +19,28 @@ def _columns(PIECES: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_rows(
-    weight: tl.tensor, n: tl.tensor, k: tl.tensor, N: tl.constexpr, K: tl.constexpr, EVICT: tl.constexpr
+    weight: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> tl.tensor:
-    k, n = k[:, None, :], n[None, :, None]
-    return tl.load(weight + n * K + k, (n < N) & (k < K), 0.0, eviction_policy=EVICT)  # (PIECES, BLOCK_N, PIECE)
+    """This program's rows, as (PIECES, BLOCK_N, PIECE). Loading them flat is what spreads the warps over the rows."""
+    i = tl.arange(0, PIECES * BLOCK_N)[:, None]
+    n, k = tl.program_id(0) * BLOCK_N + i % BLOCK_N, i // BLOCK_N * PIECE + tl.arange(0, PIECE)[None, :]
+    return tl.load(weight + n * K + k, (n < N) & (k < K), 0.0, eviction_policy=EVICT).reshape(PIECES, BLOCK_N, PIECE)
+
+
+@triton.jit
+def _load_input(x: tl.tensor, K: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    """A vector as (PIECES, PIECE) in fp32, in an order that then reaches every warp in one trip through shared memory."""
+    RUN: tl.constexpr = min(PIECE, 64)
+    i = tl.arange(0, PIECE // RUN * PIECES)[:, None]
+    k = i % PIECES * PIECE + i // PIECES * RUN + tl.arange(0, RUN)[None, :]
+    values = residual.to_float(tl.load(x + k, k < K, 0))
+    return values.reshape(PIECE // RUN, PIECES, RUN).permute(1, 0, 2).reshape(PIECES, PIECE)
 
 
 @triton.jit
@@ -57,10 +75,10 @@ def norm_linear(
     """out = norm(stream) @ weight.T + bias. Also clears `next_stream` for `mlp`. Grid: (N / BLOCK_N, rows)."""
     overlap.release(OVERLAP)
     n, row, k = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1), _columns(PIECES, PIECE)
-    w, b = _load_rows(weight, n, k, N, WIDTH, EVICT), tl.load(bias + n, n < N)
+    w, b = _load_rows(weight, N, WIDTH, BLOCK_N, PIECES, PIECE, EVICT), tl.load(bias + n, n < N)
     overlap.prefetch_share(upcoming, ahead, OVERLAP)
     overlap.wait(OVERLAP)
-    y = _product(w, residual.to_float(tl.load(stream + row * WIDTH + k, k < WIDTH, 0)), eps, WIDTH) + b
+    y = _product(w, _load_input(stream + row * WIDTH, WIDTH, PIECES, PIECE), eps, WIDTH) + b
     if GELU is not None:
         y = gelu(y, GELU)[0]
     tl.store(out + row * N + n, y, n < N)
@@ -70,7 +88,6 @@ def norm_linear(
 
 @triton.jit(do_not_specialize=["ahead"])
 def project(
-    records: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -88,16 +105,15 @@ def project(
     """stream += x @ weight.T + bias. Grid: (WIDTH / BLOCK_N, rows)."""
     overlap.release(OVERLAP)
     n, row, k = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1), _columns(PIECES, PIECE)
-    w, b = _load_rows(weight, n, k, WIDTH, K, EVICT), tl.load(bias + n, n < WIDTH, 0.0)
+    w, b = _load_rows(weight, WIDTH, K, BLOCK_N, PIECES, PIECE, EVICT), tl.load(bias + n, n < WIDTH, 0.0)
     overlap.prefetch_share(upcoming, ahead, OVERLAP)
     overlap.wait(OVERLAP)
     y = _product(w, tl.load(x + row * K + k, k < K, 0.0).to(tl.float32), None, K) + b
-    tl.atomic_add(stream + row * WIDTH + n, residual.to_fixed(y, records + row * rows.WORDS), n < WIDTH, sem="relaxed")
+    tl.atomic_add(stream + row * WIDTH + n, residual.to_fixed(y), n < WIDTH, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["ahead"])
 def mlp(
-    records: tl.tensor,
     stream: tl.tensor,
     up: tl.tensor,
     up_bias: tl.tensor,
@@ -124,24 +140,26 @@ def mlp(
     """
     overlap.release(OVERLAP)
     n, row, k = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1), _columns(PIECES, PIECE)
-    w_up, b_up = _load_rows(up, n, k, HIDDEN, WIDTH, EVICT), tl.load(up_bias + n, n < HIDDEN, 0.0)
+    w_up, b_up = _load_rows(up, HIDDEN, WIDTH, BLOCK_N, PIECES, PIECE, EVICT), tl.load(up_bias + n, n < HIDDEN, 0.0)
     out = tl.arange(0, PIECES * PIECE)
     if PACKED:
-        units = tl.program_id(0) * BLOCK_N + _columns(BLOCK_N // 8, 8)[:, None, :]
-        outputs = out[None, :, None]
+        i = tl.arange(0, BLOCK_N // 8 * PIECES * PIECE)[:, None]
+        units = tl.program_id(0) * BLOCK_N + i // (PIECES * PIECE) * 8 + tl.arange(0, 8)[None, :]
+        outputs = i % (PIECES * PIECE)
     else:
         units, outputs = n[None, :], out[:, None]
     w_down = tl.load(down + outputs * HIDDEN + units, (outputs < WIDTH) & (units < HIDDEN), 0.0, eviction_policy=EVICT)
-    record = records + row * rows.WORDS
-    b_down = residual.to_fixed(tl.load(down_bias + n, n < WIDTH, 0.0).to(tl.float32), record)
+    if PACKED:
+        w_down = w_down.reshape(BLOCK_N // 8, PIECES * PIECE, 8)
+    b_down = residual.to_fixed(tl.load(down_bias + n, n < WIDTH, 0.0).to(tl.float32))
     overlap.prefetch_share(upcoming, ahead, OVERLAP)
     overlap.wait(OVERLAP)
-    x = residual.to_float(tl.load(stream + row * WIDTH + k, k < WIDTH, 0))
+    x = _load_input(stream + row * WIDTH, WIDTH, PIECES, PIECE)
     carried = tl.load(stream + row * WIDTH + n, n < WIDTH) + b_down
     hidden = gelu(_product(w_up, x, eps, WIDTH) + b_up, GELU)[0]
     if PACKED:
         y = tl.sum(tl.sum(w_down.to(tl.float32) * hidden.reshape(BLOCK_N // 8, 1, 8), 0), 1)
     else:
         y = tl.sum(w_down.to(tl.float32) * hidden[None, :], 1)
-    tl.atomic_add(next_stream + row * WIDTH + out, residual.to_fixed(y, record), out < WIDTH, sem="relaxed")
+    tl.atomic_add(next_stream + row * WIDTH + out, residual.to_fixed(y), out < WIDTH, sem="relaxed")
     tl.atomic_add(next_stream + row * WIDTH + n, carried, n < WIDTH, sem="relaxed")

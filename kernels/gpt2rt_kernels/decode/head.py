@@ -49,6 +49,13 @@ def gumbel_noise(key: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _store_bid(summary: tl.tensor, offers: tl.tensor, bid: tl.tensor, live: tl.tensor, BLOCKS: tl.constexpr) -> None:
+    bidder = tl.min(tl.where(offers == bid[None, :], tl.arange(0, BLOCK_V)[:, None], BLOCK_V - 1), 0)
+    tl.store(summary + BID * BLOCKS, bid, live)
+    tl.store(summary + BIDDER * BLOCKS, bidder.to(tl.float32), live)
+
+
+@triton.jit
 def head(
     x: tl.tensor,
     weight: tl.tensor,
@@ -98,16 +105,15 @@ def head(
     bid = tl.max(logits, 0)
     tl.store(summary + LOGIT_PEAK * BLOCKS, bid, live)
     tl.store(summary + LOGIT_MASS * BLOCKS, tl.sum(tl.exp(logits - bid[None, :]), 0), live)
-    if not plain:
+    if plain:
+        _store_bid(summary, logits, bid, live, BLOCKS)
+    else:
         at, penalty = m[None, :] * (BLOCKS * BLOCK_V) + token, tl.where(live, penalty, 1.0)
         repeated = (tl.load(marks + at, penalty[None, :] != 1, 0) & rows.SEEN) != 0
-        logits *= tl.where(repeated, tl.where(logits < 0, penalty[None, :], 1 / penalty[None, :]), 1.0)
-        tl.store(scores + at, logits, live[None, :])
-        peak, sharpness = tl.max(logits, 0), 1 / tl.where(temperature > 0, temperature, 1.0)
+        s = logits * tl.where(repeated, tl.where(logits < 0, penalty[None, :], 1 / penalty[None, :]), 1.0)
+        tl.store(scores + at, s, live[None, :])
+        peak, sharpness = tl.max(s, 0), 1 / tl.where(temperature > 0, temperature, 1.0)
         tl.store(summary + PEAK * BLOCKS, peak, live)
-        tl.store(summary + MASS * BLOCKS, tl.sum(tl.exp((logits - peak[None, :]) * sharpness[None, :]), 0), live)
-        logits += temperature[None, :] * gumbel_noise(key[None, :], token)
-        bid = tl.max(logits, 0)
-    bidder = tl.min(tl.where(logits == bid[None, :], place[:, None], BLOCK_V - 1), 0)
-    tl.store(summary + BID * BLOCKS, bid, live)
-    tl.store(summary + BIDDER * BLOCKS, bidder.to(tl.float32), live)
+        tl.store(summary + MASS * BLOCKS, tl.sum(tl.exp((s - peak[None, :]) * sharpness[None, :]), 0), live)
+        offers = s + temperature[None, :] * gumbel_noise(key[None, :], token)
+        _store_bid(summary, offers, tl.max(offers, 0), live, BLOCKS)

@@ -21,27 +21,19 @@ def _load_tile(
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
     EVICT: tl.constexpr,
+    RIGHT: tl.constexpr,
 ) -> tl.tensor:
-    if SPLIT > 1:
-        k = (
-            start
-            + tl.arange(0, SPLIT)[:, None, None] * (BLOCK_K // SPLIT)
-            + tl.arange(0, BLOCK_K // SPLIT)[None, None, :]
-        )
-        i = i[None, :, None]
+    k = start + tl.arange(0, BLOCK_K // SPLIT)
+    if RIGHT:
+        i, k = i[None, :], k[:, None]
     else:
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        i = i[:, None]
+        i, k = i[:, None], k[None, :]
+    if SPLIT > 1:
+        i, k = i[None, :, :], k[None, :, :] + tl.arange(0, SPLIT)[:, None, None] * (BLOCK_K // SPLIT)
     if K % (BLOCK_K * PARTS):
         return tl.load(matrix + i * K + k, k < K, 0.0, eviction_policy=EVICT)
     else:
         return tl.load(matrix + i * K + k, eviction_policy=EVICT)
-
-
-@triton.jit
-def _accumulate(acc: tl.tensor, squares: tl.tensor, w: tl.tensor, x: tl.tensor) -> tl.tuple:
-    squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), -1)
-    return tl.dot(w, tl.trans(x), acc, input_precision="ieee"), squares
 
 
 @triton.jit(do_not_specialize=["ahead"])
@@ -51,6 +43,7 @@ def linear(
     bias: tl.tensor,
     out: tl.tensor,
     stream: tl.tensor,
+    squares: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     eps: float,
@@ -58,6 +51,7 @@ def linear(
     ahead: int,
     N: tl.constexpr,
     K: tl.constexpr,
+    SHARES: tl.constexpr,
     GELU: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -65,6 +59,7 @@ def linear(
     SPLIT: tl.constexpr,
     AHEAD: tl.constexpr,
     PARTS: tl.constexpr,
+    FENCE: tl.constexpr,
     EVICT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -79,31 +74,41 @@ def linear(
     DEPTH: tl.constexpr = (K + BLOCK_K * PARTS - 1) // (BLOCK_K * PARTS) * BLOCK_K
     first = tl.program_id(2) * DEPTH if PARTS > 1 else 0
     weight_rows = tl.minimum(n, N - 1)
-    tiles: tuple = ()
+    tiles: tl.tuple = ()
     for i in tl.static_range(AHEAD):
-        tiles += (_load_tile(weight, weight_rows, first + i * BLOCK_K, K, PARTS, BLOCK_K, SPLIT, EVICT),)
+        tiles += (_load_tile(weight, weight_rows, first + i * BLOCK_K, K, PARTS, BLOCK_K, SPLIT, EVICT, False),)
     b = tl.load(bias + n[:, None], n[:, None] < N)
     if tl.program_id(2) == 0:
         overlap.prefetch_share(upcoming, ahead, OVERLAP)
     overlap.wait(OVERLAP)
 
     at, inside = m[None, :] * N + n[:, None], n[:, None] < N
+    inputs: tl.tuple = ()
+    for i in tl.static_range(AHEAD):
+        inputs += (_load_tile(x, m, first + i * BLOCK_K, K, PARTS, BLOCK_K, SPLIT, "", True),)
     if stream is not None:
         old = tl.load(stream + at, inside)
-    inputs: tuple = ()
-    for i in tl.static_range(AHEAD):
-        inputs += (_load_tile(x, m, first + i * BLOCK_K, K, PARTS, BLOCK_K, SPLIT, ""),)
-    if SPLIT > 1:
-        acc, squares = tl.zeros((SPLIT, BLOCK_N, BLOCK_M), tl.float32), tl.zeros((SPLIT, BLOCK_M), tl.float32)
     else:
-        acc, squares = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+        shares = tl.load(squares + m[:, None] * SHARES + tl.arange(0, SHARES)[None, :])
+    if FENCE:
+        tl.debug_barrier()
+        held: tl.tuple = ()
+        for i in tl.static_range(AHEAD):
+            held += (tl.inline_asm_elementwise("", "=r,0", [inputs[i]], inputs[i].dtype, False, 2),)
+        inputs = held
+    acc = tl.zeros((SPLIT, BLOCK_N, BLOCK_M) if SPLIT > 1 else (BLOCK_N, BLOCK_M), tl.float32)
     for i in tl.static_range(AHEAD):
-        acc, squares = _accumulate(acc, squares, tiles[i], inputs[i])
+        if FENCE == 2 and i > 0:
+            acc = tl.fma(tl.dot(tiles[i], inputs[i], input_precision="ieee"), 1.0, acc)
+        else:
+            acc = tl.dot(tiles[i], inputs[i], acc, input_precision="ieee")
     for start in range(AHEAD * BLOCK_K, DEPTH, BLOCK_K):
-        w = _load_tile(weight, weight_rows, first + start, K, PARTS, BLOCK_K, SPLIT, EVICT)
-        acc, squares = _accumulate(acc, squares, w, _load_tile(x, m, first + start, K, PARTS, BLOCK_K, SPLIT, ""))
+        w = _load_tile(weight, weight_rows, first + start, K, PARTS, BLOCK_K, SPLIT, EVICT, False)
+        acc = tl.dot(
+            w, _load_tile(x, m, first + start, K, PARTS, BLOCK_K, SPLIT, "", True), acc, input_precision="ieee"
+        )
     if SPLIT > 1:
-        acc, squares = tl.sum(acc, 0), tl.sum(squares, 0)
+        acc = tl.sum(acc, 0)
 
     if PARTS > 1:
         team = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
@@ -119,9 +124,12 @@ def linear(
             acc += tl.load(shared + part * (BLOCK_N * BLOCK_M), cache_modifier=".cg")
 
     if stream is not None:
-        residual.store(stream, out, at, acc + b + old, inside)
+        y = tl.where(inside, acc + b + old, 0.0)
+        tl.store(stream + at, y, inside)
+        tl.store(out + at, y * residual.NARROW_SCALE, inside)
+        tl.store(squares + m * SHARES + tl.program_id(1), tl.sum(y * y, 0))
     else:
-        y = acc * tl.rsqrt(squares / K + eps * residual.NARROW_SCALE * residual.NARROW_SCALE)[None, :] + b
+        y = acc * (tl.rsqrt(tl.sum(shares, 1) / K + eps) * (1 / residual.NARROW_SCALE))[None, :] + b
         if GELU is not None:
             y = gelu(y, GELU)[0]
         tl.store(out + at, y, inside)

@@ -13,7 +13,7 @@ import triton.language as tl
 from gpt2rt_kernels.decode import overlap, rows
 
 _ONE = tl.constexpr(2.0**32)  # in fixed point, which then spans 2e9 in steps of 2e-10
-_LARGEST = tl.constexpr(2.0**24)  # of one addend, which leaves room for their sum
+_LIMIT = tl.constexpr(2.0**20)  # on the stream in fixed point. GPT-2's reaches 3,000
 NARROW_SCALE = tl.constexpr(2.0**-4)  # on the copy, so that fp16 reaches 1e6
 
 
@@ -23,17 +23,9 @@ def to_float(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_fixed(x: tl.tensor, record: tl.tensor) -> tl.tensor:
-    """Fixed point has no NaN, so a value that does not fit is noted in the row's record."""
-    fits = tl.abs(x) < _LARGEST
-    tl.store(record + rows.FAULT + tl.zeros(x.shape, tl.int32), 1, ~fits)
-    return (tl.where(fits, x, 0.0) * _ONE).to(tl.int64)
-
-
-@triton.jit
-def store(stream: tl.tensor, narrow: tl.tensor, at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(stream + at, x, mask)
-    tl.store(narrow + at, x * NARROW_SCALE, mask)
+def to_fixed(x: tl.tensor) -> tl.tensor:
+    """Integers have no NaN. It becomes a value past the limit, which `final_norm` turns back."""
+    return (tl.where(tl.abs(x) < _LIMIT, x, 2 * _LIMIT) * _ONE).to(tl.int64)
 
 
 @triton.jit
@@ -43,7 +35,9 @@ def embed(
     wpe: tl.tensor,
     stream: tl.tensor,
     narrow: tl.tensor,
+    squares: tl.tensor,
     WIDTH: tl.constexpr,
+    SHARES: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -57,11 +51,13 @@ def embed(
     token, position = tl.load(record + rows.TOKEN).to(tl.int64), tl.maximum(tl.load(record + rows.POSITION), 0)
     x = tl.load(wte + token * WIDTH + k, k < WIDTH, 0.0).to(tl.float32)
     x += tl.load(wpe + position.to(tl.int64) * WIDTH + k, k < WIDTH, 0.0)
-    x -= tl.sum(x) / WIDTH
+    x = tl.where(k < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
     if stream.dtype.element_ty == tl.int64:
-        tl.store(stream + row * WIDTH + k, to_fixed(x, record), k < WIDTH)
+        tl.store(stream + row * WIDTH + k, to_fixed(x), k < WIDTH)
     else:
-        store(stream, narrow, row * WIDTH + k, x, k < WIDTH)
+        tl.store(stream + row * WIDTH + k, x, k < WIDTH)
+        tl.store(narrow + row * WIDTH + k, x * NARROW_SCALE, k < WIDTH)
+        tl.store(squares + row * SHARES, tl.sum(x * x))
 
 
 @triton.jit
@@ -82,5 +78,7 @@ def final_norm(
     g, b = tl.load(gain + k, inside), tl.load(shift + k, inside)
     overlap.wait(OVERLAP)
     x = to_float(tl.load(stream + at, inside, 0))
+    if stream.dtype.element_ty == tl.int64:
+        x = tl.where(tl.abs(x) < _LIMIT, x, float("nan"))
     x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)  # what rounding left of the mean
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * g + b, inside)

@@ -11,16 +11,16 @@ RECORD = np.dtype(
         ("slot", np.int32),
         ("remaining", np.int32),
         ("step", np.int32),  # tokens chosen since the record was written
-        ("fault", np.int32),  # set when the stream met a value that fixed point cannot hold
         ("temperature", np.float32),
         ("top_k", np.int32),
         ("top_p", np.float32),
         ("penalty", np.float32),
         ("seed", np.uint64),
-    ]
+    ],
+    align=True,
 )
 
-POSITION, TOKEN, SLOT, REMAINING, STEP, FAULT, TEMPERATURE, TOP_K, TOP_P, PENALTY, SEED = (
+POSITION, TOKEN, SLOT, REMAINING, STEP, TEMPERATURE, TOP_K, TOP_P, PENALTY, SEED = (
     tl.constexpr(offset // 4) for _, offset, *_ in (RECORD.fields or {}).values()
 )
 WORDS = tl.constexpr(RECORD.itemsize // 4)

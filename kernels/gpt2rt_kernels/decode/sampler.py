@@ -156,7 +156,6 @@ def sample(
     logit_masses = tl.load(summary + head.LOGIT_MASS * BLOCKS, inside, 0.0)
     bids = tl.load(summary + head.BID * BLOCKS, inside, -float("inf"))
     bidders = block * BLOCK_V + tl.load(summary + head.BIDDER * BLOCKS, inside, 0.0).to(tl.int32)
-    faulty = tl.load(record + rows.FAULT) != 0
     token = tl.min(tl.where(bids == tl.max(bids), bidders, VOCAB - 1))
     token = tl.minimum(token, VOCAB - 1)  # even if the model gave NaN
 
@@ -189,7 +188,7 @@ def sample(
     chosen += (row * rows.MAX_STEPS + step) * 2
     tl.debug_barrier()  # every thread has read what one of them now overwrites
     tl.store(chosen, token)
-    tl.store(chosen + 1, tl.where(faulty, float("nan"), logprob).to(tl.int32, bitcast=True))
+    tl.store(chosen + 1, logprob.to(tl.int32, bitcast=True))
     tl.store(marks + token, mark | rows.SEEN, penalty != 1)
     tl.store(record + rows.TOKEN, token)
     tl.store(record + rows.POSITION, tl.where((remaining == 1) | ((mark & rows.STOP) != 0), -1, position + 1))

@@ -36,6 +36,7 @@ class Step:
         self._partials = self._zeros(2**22, dtype=torch.float32)
         self._arrivals = self._zeros(2**14, dtype=torch.int32)
         self._fetched = 0
+        self._shares = power_of_two(cdiv(sizes.width, 16))
 
         self._sample(self._few_rows(cache) if self._tiles["few"] else self._many_rows(cache))
 
@@ -48,7 +49,7 @@ class Step:
         sizes, batch, t = self._model.sizes, self._batch, self._tiles
         width, hidden = sizes.width, sizes.hidden
         stream, spare = (self._zeros(batch, width, dtype=torch.int64) for _ in range(2))
-        self._embed(stream, None)
+        self._embed(stream, None, None)
 
         def add(kernel: Any, name: str, outputs: int, inputs: int, *arguments: object) -> None:
             piece = t[name]["PIECE"]
@@ -86,7 +87,6 @@ class Step:
                     "projection",
                     width,
                     width,
-                    self.records,
                     self._mixed,
                     *projection[:2],
                     stream,
@@ -100,7 +100,6 @@ class Step:
                     "mlp",
                     max(hidden, width),
                     width,
-                    self.records,
                     stream,
                     *up[:2],
                     *down[:2],
@@ -133,7 +132,6 @@ class Step:
                     "down",
                     width,
                     hidden,
-                    self.records,
                     self._hidden,
                     *down[:2],
                     stream,
@@ -147,27 +145,46 @@ class Step:
         """Five launches a block. Returns the stream."""
         sizes = self._model.sizes
         stream, narrow = self._zeros(self._batch, sizes.width, dtype=torch.float32), torch.zeros_like(self._mixed)
-        self._embed(stream, narrow)
+        squares, after_attention, after_mlp = self._zeros(3, self._batch, self._shares, dtype=torch.float32)
+        self._embed(stream, narrow, squares)
         for i, (block, layer, scale) in enumerate(zip(self._model.blocks, cache, sizes.scales, strict=True)):
-            self._linear("qkv", narrow, block.qkv, self._qkv)
+            self._linear("qkv", narrow, block.qkv, self._qkv, squares)
             self._attend(layer, scale, self._mixed, None, i)
-            self._linear("projection", self._mixed, block.projection, narrow, stream=stream)
-            self._linear("up", narrow, block.up, self._hidden, gelu=sizes.gelu)
-            self._linear("down", self._hidden, block.down, narrow, stream=stream)
+            self._linear("projection", self._mixed, block.projection, narrow, after_attention, stream=stream)
+            self._linear("up", narrow, block.up, self._hidden, after_attention, gelu=sizes.gelu)
+            self._linear("down", self._hidden, block.down, narrow, after_mlp, stream=stream)
+            squares = after_mlp
         return stream
 
-    def _embed(self, stream: Tensor, narrow: Tensor | None) -> None:
+    def _embed(self, stream: Tensor, narrow: Tensor | None, squares: Tensor | None) -> None:
         model, width = self._model, self._model.sizes.width
-        arguments = self.records, model.wte, model.wpe, stream, narrow, width, power_of_two(width)
+        arguments = (
+            self.records,
+            model.wte,
+            model.wpe,
+            stream,
+            narrow,
+            squares,
+            width,
+            self._shares,
+            power_of_two(width),
+        )
         self._add(residual.embed, (self._batch,), *arguments, launch_pdl=False)
 
     def _linear(
-        self, name: str, x: Tensor, layer: Linear, out: Tensor, stream: Tensor | None = None, gelu: str | None = None
+        self,
+        name: str,
+        x: Tensor,
+        layer: Linear,
+        out: Tensor,
+        squares: Tensor,
+        stream: Tensor | None = None,
+        gelu: str | None = None,
     ) -> None:
         tiles = dict(self._tiles[name])
         tiles["AHEAD"] = min(tiles["AHEAD"], cdiv(x.shape[1], tiles["BLOCK_K"] * tiles["PARTS"]))
         grid = self._batch // tiles["BLOCK_M"], cdiv(len(layer.weight), tiles["BLOCK_N"]), tiles["PARTS"]
-        tensors = x, layer.weight, layer.bias, out, stream, self._partials, self._arrivals
+        tensors = x, layer.weight, layer.bias, out, stream, squares, self._partials, self._arrivals
         self._add(
             linear.linear,
             grid,
@@ -175,6 +192,7 @@ class Step:
             self._model.sizes.eps,
             *self._ahead(layer),
             *layer.weight.shape,
+            self._shares,
             gelu,
             **tiles,
         )

@@ -31,6 +31,7 @@ def choose(model: Model, batch: int, few: bool | None = None) -> dict[str, Any]:
                 BLOCK_K=64 if tiny else 256,
                 SPLIT=1,
                 AHEAD=3,
+                FENCE=0 if tiny else 2,
                 PARTS=1,
                 num_warps=4,
                 **e,
