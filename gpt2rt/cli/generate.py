@@ -69,6 +69,8 @@ def generate(
     if not temperature and (top_k or top_p < 1 or samples > 1 or seed is not None):
         warnings.warn("the text is greedy: give --temperature above 0 to sample", stacklevel=1)
     prompts = _prompts(prompt, file, field)
+    if spaced := next((place for place, value in prompts if isinstance(value, str) and value.endswith(" ")), None):
+        warnings.warn(f"{spaced} ends in a space, which GPT-2 expects at the start of the next word", stacklevel=1)
 
     engine = Engine.from_pretrained(model, device, weights, threads)
     if engine.tokenizer is None and not (as_json and all(isinstance(value, list) for _, value in prompts)):

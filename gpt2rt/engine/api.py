@@ -230,7 +230,8 @@ class Engine:
         limit_of = options.integer_each(max_new_tokens, "max_new_tokens", len(prompts), 0)
         seed_of = None if seed is None else options.integer_each(seed, "seed", len(prompts))
         queue = [(encoder.prompt(prompt, f"prompt {i}", parse_special), i) for i, prompt in enumerate(prompts)]
-        length = min(max((len(ids) + limit_of(i) for ids, i in queue), default=1), config.n_positions) - 1
+        longest = max((len(ids) + limit_of(i) for ids, i in queue), default=0)
+        length = max(min(longest, config.n_positions) - 1, 1)  # a sequence's last token is never cached
         self._pool.capacity(length)
         queue.sort()
 

@@ -156,7 +156,7 @@ def _fingerprint(tensors: Sequence[Tensor]) -> Hashable:
 
         return device, layout, tuple(checksums(dense))
 
-    buffers = [tensor.detach().cpu().view(-1).view(torch.uint8).numpy() for tensor in dense]
+    buffers: list[Any] = [tensor.detach().cpu().view(-1).view(torch.uint8).numpy() for tensor in dense]
     pieces = [data[start : start + _PIECE_BYTES] for data in buffers for start in range(0, len(data), _PIECE_BYTES)]
     if sum(map(len, buffers)) <= _PIECE_BYTES:
         return device, layout, tuple(map(xxhash.xxh3_64_intdigest, pieces))

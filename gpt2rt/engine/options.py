@@ -64,7 +64,7 @@ def sampling(temperature: Any, top_k: Any, top_p: Any, repetition_penalty: Any, 
 def stop_strings(stop: Any) -> tuple[bytes, ...]:
     if stop is None:
         return ()
-    strings = [stop] if isinstance(stop, str | bytes) or not isinstance(stop, Iterable) else list(stop)
+    strings: list[Any] = [stop] if isinstance(stop, str | bytes) or not isinstance(stop, Iterable) else list(stop)
     for string in strings:
         if not isinstance(string, str):
             raise TypeError(f"stop takes strings, not {string!r}: token ids go in stop_tokens")

@@ -71,7 +71,7 @@ def generate(
 
 def score(
     pool: SlotPool, jobs: Iterable[tuple[Key, Job]], slots: int, length: int
-) -> Iterator[list[tuple[Key, Scored]]]:
+) -> Generator[list[tuple[Key, Scored]], None, None]:
     """Score jobs of at most `length` tokens, up to `slots` at a time. Yields each batch's results, in order."""
     jobs = iter(jobs)
     lease = Lease([], 0, valid=False)

@@ -86,6 +86,7 @@ def test_a_terminal_gets_the_prompt_and_no_control_characters(generate, monkeypa
 
 
 def test_warnings(generate):
+    assert "the prompt ends in a space" in generate("the ")[2]
     assert "give --temperature" in generate("a", "--top-k", 5)[2]
     assert "ended at the model's context of 128" in generate("a", "--max-new-tokens", 500, "--ignore-eos")[2]
 

@@ -115,7 +115,9 @@ def test_copied_prefixes(kind):
 def test_generation_ends_at_the_context(kind):
     oracle = Oracle(replace(SHALLOW, n_positions=21))
     prompts = random_ids(20, 18, 21)
-    completions = kind.engine(oracle).generate(prompts, 50, ignore_eos=True)
+    engine = kind.engine(oracle)
+    assert engine.generate([1], 0)[0].token_ids == []
+    completions = engine.generate(prompts, 50, ignore_eos=True)
     assert [(len(c.token_ids), c.finish_reason) for c in completions] == [(size, "context") for size in (1, 3, 0)]
     oracle.check_completions(prompts[:2], completions[:2])
 
