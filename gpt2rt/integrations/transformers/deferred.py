@@ -29,33 +29,33 @@ def deferred_logits(hidden: Tensor, weight: Tensor, backend: Backend) -> Tensor:
 
 class DeferredLogits(Tensor):
     _compute: Callable[[], Tensor]
-    _values: Tensor | None
+    _result: Tensor | None
 
     @staticmethod
     def _make(compute: Callable[[], Tensor], shape: tuple[int, ...], like: Tensor) -> Tensor:
         dtype = torch.promote_types(like.dtype, torch.float32)
         logits = Tensor._make_wrapper_subclass(DeferredLogits, shape, dtype=dtype, device=like.device)
-        logits._compute, logits._values = compute, None
+        logits._compute, logits._result = compute, None
         return logits
 
     def _filled(self) -> Tensor:
-        if self._values is None:
+        if self._result is None:
             with torch.inference_mode(self.is_inference()), torch.enable_grad():
-                self._values = _Fill.apply(self)
-        return self._values
+                self._result = _Fill.apply(self)
+        return self._result
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _NEED_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
-        if func is Tensor.clone and args[0]._values is None and not kwargs and not torch.is_grad_enabled():
+        if func is Tensor.clone and args[0]._result is None and not kwargs and not torch.is_grad_enabled():
             return cls._make(args[0]._compute, args[0].shape, args[0])  # DDP clones every output
         args, kwargs = tree_map_only(cls, cls._filled, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For callers in C++. They come here below autograd, which has seen the stand-in."""
         args, kwargs = tree_map_only(cls, lambda logits: logits._filled().detach(), (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -36,7 +36,7 @@ def obstacle(model: Any) -> str | None:
         if has_hooks(module):
             return f"{name} has hooks"
     for name in _STEPS:
-        if getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name):
+        if getattr(getattr(model, name, None), "__func__", None) is not getattr(GenerationMixin, name, None):
             return f"the model has its own {name}"
     if reason := class_obstacle(GPT2LMHeadModel) or class_obstacle(GPT2Model):
         return reason

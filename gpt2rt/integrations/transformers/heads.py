@@ -23,6 +23,8 @@ def obstacle(model: Any, arguments: dict[str, Any]) -> str | None:
         return reason
     if how := difference(model.lm_head, nn.Linear):
         return f"lm_head {how}"
+    if model.lm_head.weight.is_meta:
+        return "the weights are on the meta device"
     if is_fsdp_managed_module(model):
         return "the model is sharded by FSDP"
     shape, keep = token_shape(arguments), arguments.get("logits_to_keep", 0)

@@ -37,7 +37,8 @@ def patch(model: Model, *, strict: bool = False, backend: Backend = "auto") -> M
     settings = Patch(strict, backend)
     for module in _patchable(model):
         if not isinstance(module, tuple(_OVERRIDES.values())):
-            module.__class__ = _patched_class(type(module))
+            own: type = type(module)
+            module.__class__ = _patched_class(own)
         module.__dict__[_PATCH] = settings
     return model
 

@@ -234,6 +234,11 @@ def test_bad_input_gets_the_stock_error(args, kwargs):
         model(*args, **kwargs)
 
 
+def test_shapes_can_be_worked_out_on_the_meta_device():
+    ids = IDS.to("meta")
+    assert gpt2rt.patch(build()).to("meta")(ids, labels=ids).logits.shape == (3, 9, TINY.vocab_size)
+
+
 def test_a_label_out_of_range_is_named():
     with pytest.raises(ValueError, match="label 301 is out of range"):
         gpt2rt.patch(build())(IDS, labels=torch.full_like(IDS, 301))
