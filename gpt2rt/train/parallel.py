@@ -1,5 +1,6 @@
 """Training on several processes: who we are among them, and a model replicated (DDP) or sharded (FSDP2) over them."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from gpt2rt.engine import cpu_cores
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ def join(device_name: str) -> Iterator[World]:
     """Join the process group that torchrun describes in the environment, if there is one."""
     device = pick_device(device_name)
     on_gpu = device.type == "cuda"
-    with torch.cuda.device(device) if on_gpu else nullcontext():
+    with torch.cuda.device(device) if on_gpu else _threads_within_quota():
         ours = "WORLD_SIZE" in os.environ and not dist.is_initialized()
         if ours:
             dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
@@ -90,6 +93,17 @@ def join(device_name: str) -> Iterator[World]:
             yield World(device)
         if ours:  # not after an error: leaving a group waits for collectives that will never finish
             dist.destroy_process_group()
+
+
+@contextmanager
+def _threads_within_quota() -> Iterator[None]:
+    """PyTorch counts the host's cores. In a container with fewer, its threads would spin in each other's way."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, math.ceil(cpu_cores.available())))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -84,11 +84,16 @@ def call(function, *arguments, **keywords):
         return status_of(process)
 
 
-def call_on_two_ranks(function, *arguments, **keywords):
-    """Call the function in two children with the environment that torchrun gives, and return their statuses."""
+def meeting_place(ranks):
+    """The environment that torchrun gives to every rank."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        return {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+
+
+def call_on_two_ranks(function, *arguments, **keywords):
+    """Call the function in two children that form a world, and return their statuses."""
+    shared = meeting_place(2)
     with (
         child(function, *arguments, environment=shared | {"RANK": "0"}, **keywords) as first,
         child(function, *arguments, environment=shared | {"RANK": "1"}, **keywords) as second,

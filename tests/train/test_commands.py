@@ -39,6 +39,14 @@ def test_from_text_to_a_model_that_generates_what_it_learned(tmp_path, tiny_fold
     assert status == 0 and " sat on a mat. the cat sat" in output
 
 
+@pytest.mark.gpu
+def test_defaults_on_a_gpu(tmp_path, subject, cli):
+    status, _, error = cli("train", "--data", subject["data"], "--model", subject["model"], "--out", tmp_path)
+    assert status == 0 and "on 1 x cuda in bf16" in error and "of 32 x 128 tokens" in error
+    first, *_, last = log(tmp_path)
+    assert last["val_loss"] < first["initial_val_loss"] and last["sample"]
+
+
 def test_the_model_opens_in_transformers(finished):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -10,7 +10,7 @@ import torch
 from gpt2rt import GPT2, reference, weights
 from gpt2rt.data.dataset import open_dataset
 from gpt2rt.train.batches import Windows
-from gpt2rt.train.loop import learning_rate
+from gpt2rt.train.loop import Watcher, learning_rate
 from gpt2rt.train.options import LoopOptions
 from tests.checkpoints import END_OF_TEXT
 from tests.tolerance import TOLERANCE, assert_close, relative_error
@@ -69,6 +69,20 @@ def test_a_gpu_follows_a_plain_loop(tmp_path, subject, precision, kind):
     losses, _ = plain_loop(without_dropout(subject["model"]).cuda(), subject["data"], steps=200, warmup=10, peak=1e-3)
     assert column(tmp_path, "step") == list(range(1, 201))
     assert_close(column(tmp_path), losses, kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"document_attention": True}, {"optimizer": "muon"}], ids=str)
+def test_a_step_on_a_gpu_never_waits_for_it(tmp_path, subject, options):
+    class Strict(Watcher):
+        def step(self, record):  # a record arrives three steps late, and the last step saves
+            torch.cuda.set_sync_debug_mode("error" if 5 <= record["step"] < 20 else "default")
+
+    try:
+        train(tmp_path, Strict(), **subject, **options, steps=30, device="cuda", eval_every=0, micro_batch_size=2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert np.mean(column(tmp_path)[-5:]) < 0.9 * column(tmp_path)[0]
 
 
 def test_bf16_stays_near_fp32(tmp_path, subject):

@@ -97,6 +97,24 @@ def test_a_run_on_two_ranks_matches_one(tmp_path, subject, options):
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.gpu
+def test_fsdp_over_nccl_on_one_gpu(tmp_path, subject):
+    options = subject | {"dropout": 0.0, "device": "cuda", "gradient_checkpointing": True}
+    train(tmp_path / "plain", **options)
+    environment = runs.meeting_place(1) | {"RANK": "0"}
+    assert runs.call(train, tmp_path / "sharded", environment=environment, **options, fsdp=True) == 0
+    for name in ("loss", "grad_norm", "val_loss"):
+        assert_close(column(tmp_path / "sharded", name), column(tmp_path / "plain", name), "bfloat16")
+
+
+def test_threads_stay_within_a_containers_quota(monkeypatch):
+    monkeypatch.setattr("gpt2rt.engine.cpu_cores.available", lambda: 1.5)
+    torch.set_num_threads(5)
+    with join("cpu"):
+        assert torch.get_num_threads() == 2
+    assert torch.get_num_threads() == 5
+
+
 class _Terminator(Watcher):
     """Only rank 0 has a watcher, so the other never hears the signal."""
 
