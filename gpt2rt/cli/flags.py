@@ -22,7 +22,8 @@ def flags_from(options: type[Options]) -> Callable[[Any], Any]:
             kind, name = value_type(entry), flag(entry.name)
             names = f"{name}/--no-{name[2:]}" if kind is bool else name
             shown = "" if entry.default in (MISSING, None, "") or kind is bool else f" [default: {entry.default}]"
-            hint = Annotated[kind | None, typer.Option(names, help=entry.metadata["help"] + shown, show_default=False)]
+            details = typer.Option(names, help=entry.metadata["help"] + shown, show_default=False)
+            hint: Any = Annotated[kind | None, details]
             derived.append(inspect.Parameter(entry.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint))
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
         parameters = sorted([*derived, *own], key=lambda parameter: parameter.kind)

@@ -12,7 +12,7 @@ import numpy as np
 
 HEADER_BYTES = 1024  # 256 little-endian int32: magic, version, token count, then zeros
 MAX_SHARD_TOKENS = 2**31 - 1
-_FORMATS = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
+_FORMATS: dict[tuple[int, int], np.dtype] = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
 
 
 class Shard(NamedTuple):

@@ -149,6 +149,15 @@ def test_a_stopped_run_resumes_and_says_so(tmp_path, options, undisturbed, cli):
     assert_identical(tmp_path, undisturbed)
 
 
+def test_resuming_is_exact_on_two_threads_too(tmp_path, subject):
+    torch.set_num_threads(2)
+    options = subject | {"steps": 3, "batch_size": 8, "seq_len": 128, "eval_every": 0}  # enough to be shared out
+    train(tmp_path / "undisturbed", **options)
+    stop_at(2, tmp_path / "run", **options)
+    train(tmp_path / "run", **options)
+    assert_identical(tmp_path / "run", tmp_path / "undisturbed")
+
+
 @pytest.mark.gpu
 def test_a_stopped_run_resumes_on_a_gpu(tmp_path, subject):
     options = subject | {"device": "cuda", "steps": 30, "eval_every": 5, "sample_tokens": 8}
