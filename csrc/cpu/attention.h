@@ -7,6 +7,8 @@
 
 namespace gpt2rt::cpu::GPT2RT_ISA {
 
+inline constexpr Index kCacheAhead = 1024;  // bytes
+
 // An fp16 cache saturates, where it would otherwise overflow.
 template <class Stored>
 GPT2RT_INLINE void store_cached(Stored* target, Floats x) {
@@ -52,8 +54,7 @@ void attend(const Attention& head) {
   for (Index first = 0; first < head.queries; first += kTileRows) {
     const Index rows = std::min<Index>(kTileRows, head.queries - first);
     const Index length = head.start + skipped + first + rows, panels = ceil_div(length, kPanel);
-    const Lookahead next_keys{
-        reinterpret_cast<std::uintptr_t>(keys.data) + tile_panels(rows) * keys.stride * sizeof(Stored), kCacheLine};
+    const Lookahead next_keys = ahead_of(keys, tile_panels(rows) * keys.stride * kSizeOf<Stored>);
     run_tiles(Tile<Stored>{head.q.from(skipped + first), keys, size, next_keys, head.scores}, rows, panels);
 
     float norms[kTileRows];
@@ -65,7 +66,7 @@ void attend(const Attention& head) {
       const Rows<float> sums{storage, kGroup * kPanel};
       const Index channels = std::min(kGroup * kPanel, size - channel);
       const Rows<Stored> part = values.from(channel / kPanel);
-      const Lookahead ahead{reinterpret_cast<std::uintptr_t>(part.data) + 1024, kCacheLine};
+      const Lookahead ahead = ahead_of(part, kCacheAhead);
       run_tiles(Tile<Stored>{head.scores, part, length, ahead, sums}, rows, ceil_div(channels, kPanel));
       for (Index r = 0; r < rows; ++r) {
         for (Index i = 0; i < channels; ++i) head.output[first + r][channel + i] = sums[r][i] * norms[r];

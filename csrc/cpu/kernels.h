@@ -64,18 +64,25 @@ struct Kernels {
   Peak (*peak)(const float* x, Index size);
   // The sum of exp((x - top) * scale) over the x that are at least `floor`.
   float (*mass)(const float* x, Index size, float top, float scale, float floor);
+  // Draws one of the same x, in proportion to its term of that sum.
+  Index (*draw)(const float* x, Index size, Peak peak, float scale, float floor, std::uint64_t key);
 };
 
 extern const Kernels kPortableKernels;
 #ifdef __x86_64__
-extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx2Kernels, kAvx512Kernels;
 #endif
 
 // The tables that this processor can run, fastest first.
 inline std::vector<const Kernels*> supported_kernels() {
 #ifdef __x86_64__
-  // Every processor with these two has F16C, which older compilers cannot ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {&kAvx2Kernels, &kPortableKernels};
+  // Each set implies others that the kernels use: F16C here, and with VNNI and BW the rest of AVX-512's core.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
+      return {&kAvx512Kernels, &kAvx2Kernels, &kPortableKernels};
+    }
+    return {&kAvx2Kernels, &kPortableKernels};
+  }
 #endif
   return {&kPortableKernels};
 }

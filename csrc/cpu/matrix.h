@@ -22,7 +22,7 @@ inline constexpr Index kBlock = 128;  // inputs that share an int8 scale
 // kBlock inputs of an int8 panel. Inputs come in pairs, as the 16-bit multiply-add takes them.
 struct Block {
   float scales[kPanel];
-  std::int8_t weights[kBlock / 2][kPanel][2];
+  std::int8_t weights[kBlock * kPanel];  // (kBlock / 2, kPanel, 2)
 };
 
 struct Matrix {

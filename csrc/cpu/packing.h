@@ -38,7 +38,7 @@ bool put(const Slab<float>& slab, Index depth, Weight* panel) {
       overflow |= (abs(values) < kInfinity) & (abs(load(panel + k * kPanel + i)) == kInfinity);
     }
   }
-  return sum_of(to_floats(overflow)) == 0;
+  return !any(overflow);
 }
 
 inline void put(const Slab<float>& slab, Block& block) {
@@ -53,7 +53,7 @@ inline void put(const Slab<float>& slab, Block& block) {
     for (Index k = 0; k < kBlock; k += 2) {
       const Ints even = nearest(load(&slab[k][i]) * inverse), odd = nearest(load(&slab[k + 1][i]) * inverse);
       static_assert(std::endian::native == std::endian::little);
-      write(block.weights[k / 2][i], __builtin_convertvector((even & 0xff) | (odd & 0xff) << 8, Shorts));
+      write(block.weights + k * kPanel + 2 * i, __builtin_convertvector((even & 0xff) | (odd & 0xff) << 8, Shorts));
     }
   }
 }

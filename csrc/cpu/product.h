@@ -8,7 +8,7 @@
 
 namespace gpt2rt::cpu::GPT2RT_ISA {
 
-inline constexpr Index kStreamAhead = 4096;  // bytes in flight, over all of a tile's panels
+inline constexpr Index kStreamAhead = 512;  // bytes
 
 // Turns one panel's sums, for the rows from `first`, into output.
 inline void finish(const Product& product, Rows<const float> sums, Index panel, Index first, Index rows) {
@@ -34,26 +34,33 @@ void multiply(const Product& product, Rows<const InputOf<Weight>> input, Index g
   const Index groups = matrix.groups(), bytes = matrix.panel_bytes();
   const Rows<const Weight> panels{reinterpret_cast<const Weight*>(matrix.panel(group)),
                                   groups * bytes / kSizeOf<Weight>};
-  const auto address = reinterpret_cast<std::uintptr_t>(panels.data);
   alignas(kCacheLine) float storage[kTileRows * kGroup * kPanel];
   const Rows<float> sums{storage, kGroup * kPanel};
+  for (Index p = 0; p < kGroup; ++p) {  // or each small task would end by waiting for these
+    const Index column = (p * groups + group) * kPanel;
+    if (product.bias) __builtin_prefetch(product.bias + column);
+    for (Index r = 0; r < std::min<Index>(count, 2 * kTileRows); ++r)
+      __builtin_prefetch(product.output[first + r] + column, 1);
+  }
 
-  if (count <= kTileRows) {
-    const Lookahead ahead{address + kStreamAhead / tile_panels(count), kCacheLine};
-    run_tiles(Tile<Weight>{input.from(first), panels, matrix.inputs, ahead, sums}, count, kGroup);
+  if (count <= kTileRows && tile_panels(count) > 1) {
+    run_tiles(Tile<Weight>{input.from(first), panels, matrix.inputs, ahead_of(panels, kStreamAhead), sums}, count,
+              kGroup);
     for (Index p = 0; p < kGroup; ++p) finish(product, sums.from(0, p * kPanel), p * groups + group, first, count);
     return;
   }
 
-  // A panel stays in the cache while the rows pass, and each of their tiles fetches a share of the next one.
-  const Index tiles = ceil_div(count, kTileRows);
-  for (Index p = 0; p < kGroup; ++p) {
-    const std::uintptr_t next = address + (p + 1 < kGroup ? (p + 1) * groups : 1) * bytes;
+  // A tile's panels stay in the cache while the rows pass, and each tile fetches a share of the panels that follow.
+  constexpr Index kWidth = tile_panels(kTileRows);
+  const Index tiles = ceil_div(count, kTileRows), step = ceil_div(kCacheLine, tiles);
+  for (Index left = 0; left < kGroup; left += kWidth) {
+    const Index next = (left + kWidth < kGroup ? (left + kWidth) * groups : 1) * bytes;
     for (Index t = 0, row = first; t < tiles; ++t) {
       const Index rows = count / tiles + (t < count % tiles);
-      const Lookahead ahead{next + t * bytes / tiles, ceil_div(kCacheLine, tiles)};
-      run_tiles(Tile<Weight>{input.from(row), panels.from(p), matrix.inputs, ahead, sums}, rows, 1);
-      finish(product, sums, p * groups + group, row, rows);
+      const Lookahead ahead = ahead_of(panels, next + t * bytes / tiles, step);
+      run_tiles(Tile<Weight>{input.from(row), panels.from(left), matrix.inputs, ahead, sums}, rows, kWidth);
+      for (Index p = 0; p < kWidth; ++p)
+        finish(product, sums.from(0, p * kPanel), (left + p) * groups + group, row, rows);
       row += rows;
     }
   }

@@ -2,7 +2,9 @@
 // compiled into the namespace GPT2RT_ISA of each instruction set.
 #pragma once
 
-#ifdef GPT2RT_AVX2
+#if defined(GPT2RT_AVX512)
+#define GPT2RT_ISA avx512
+#elif defined(GPT2RT_AVX2)
 #define GPT2RT_ISA avx2
 #else
 #define GPT2RT_ISA portable
@@ -13,8 +15,11 @@
 
 namespace gpt2rt::cpu::GPT2RT_ISA {
 
-#if defined(GPT2RT_AVX2)
-inline constexpr int kLanes = 8, kSums = 12;  // kSums is how many registers a tile may fill with sums
+// kSums is how many registers a tile may fill with sums.
+#if defined(GPT2RT_AVX512)
+inline constexpr int kLanes = 16, kSums = 24;
+#elif defined(GPT2RT_AVX2)
+inline constexpr int kLanes = 8, kSums = 12;
 #elif defined(__aarch64__)
 inline constexpr int kLanes = 4, kSums = 24;
 #else
@@ -23,6 +28,7 @@ inline constexpr int kLanes = 4, kSums = 12;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Pairs = std::int16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
 using Shorts = std::int16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -42,21 +48,42 @@ GPT2RT_INLINE Floats load(const float* source) { return read<Floats>(source); }
 GPT2RT_INLINE void store(float* target, Floats x) { write(target, x); }
 GPT2RT_INLINE Floats splat(float x) { return x - Floats{}; }
 GPT2RT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-GPT2RT_INLINE Pairs splat_pair(const std::int16_t* pair) { return Pairs(read<std::int32_t>(pair) - Ints{}); }
+GPT2RT_INLINE Floats broadcast(const float* x) { return splat(*x); }
+GPT2RT_INLINE Pairs broadcast(const std::int16_t* pair) { return Pairs(read<std::int32_t>(pair) - Ints{}); }
 
-#ifdef GPT2RT_AVX2
+// On every target, max and min give b if either is NaN, and the integer fma is sum + a[0] * b[0] + a[1] * b[1].
+#if defined(GPT2RT_AVX512)
+
+// The masked forms, since GCC 12 warns of an undefined value inside the plain ones.
+inline constexpr __mmask16 kAll = 0xffff;
+
+GPT2RT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+GPT2RT_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAll, a, b); }
+GPT2RT_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAll, a, b); }
+GPT2RT_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
+GPT2RT_INLINE Floats load(const Half* source) { return _mm512_maskz_cvtph_ps(kAll, read<__m256i>(source)); }
+GPT2RT_INLINE void store(Half* target, Floats x) { write(target, _mm512_maskz_cvtps_ph(kAll, x, 0)); }
+GPT2RT_INLINE Pairs load(const std::int8_t* source) { return Pairs(_mm512_cvtepi8_epi16(read<__m256i>(source))); }
+
+GPT2RT_INLINE Ints fma(Pairs a, Pairs b, Ints sum) {
+  asm("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+#elif defined(GPT2RT_AVX2)
 
 GPT2RT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-GPT2RT_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }  // b, if either is NaN
+GPT2RT_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 GPT2RT_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+GPT2RT_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
 GPT2RT_INLINE Floats load(const Half* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
 GPT2RT_INLINE void store(Half* target, Floats x) { write(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-GPT2RT_INLINE Pairs load_pairs(const std::int8_t* source) { return Pairs(_mm256_cvtepi8_epi16(read<__m128i>(source))); }
+GPT2RT_INLINE Pairs load(const std::int8_t* source) { return Pairs(_mm256_cvtepi8_epi16(read<__m128i>(source))); }
 
-// sum + a[0] * b[0] + a[1] * b[1], in each lane.
-GPT2RT_INLINE Ints dot(Pairs a, Pairs b, Ints sum) {
-  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sum));  // or the compiler regroups the additions of a tile, and runs out of registers
+// Given intrinsics, GCC regroups a tile's sums and spills them.
+GPT2RT_INLINE Ints fma(Pairs a, Pairs b, Ints sum) {
+  Ints products;
+  asm("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
   return sum;
 }
 
@@ -64,8 +91,9 @@ GPT2RT_INLINE Ints dot(Pairs a, Pairs b, Ints sum) {
 
 GPT2RT_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 GPT2RT_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+GPT2RT_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
-GPT2RT_INLINE Pairs load_pairs(const std::int8_t* source) {
+GPT2RT_INLINE Pairs load(const std::int8_t* source) {
   using Bytes = std::int8_t __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(read<Bytes>(source), Pairs);
 }
@@ -76,7 +104,7 @@ GPT2RT_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, 
 GPT2RT_INLINE Floats load(const Half* source) { return vcvt_f32_f16(read<float16x4_t>(source)); }
 GPT2RT_INLINE void store(Half* target, Floats x) { write(target, vcvt_f16_f32(x)); }
 
-GPT2RT_INLINE Ints dot(Pairs a, Pairs b, Ints sum) {
+GPT2RT_INLINE Ints fma(Pairs a, Pairs b, Ints sum) {
   return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 }
 
@@ -99,7 +127,7 @@ GPT2RT_INLINE void store(Half* target, Floats x) {
   write(target, __builtin_convertvector(bits | (Ints(x) >> 16 & -0x8000), Shorts));
 }
 
-GPT2RT_INLINE Ints dot(Pairs a, Pairs b, Ints sum) {
+GPT2RT_INLINE Ints fma(Pairs a, Pairs b, Ints sum) {
   for (int i = 0; i < kLanes; ++i) sum[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
   return sum;
 }

@@ -8,18 +8,24 @@
 
 namespace gpt2rt::cpu::GPT2RT_ISA {
 
-inline constexpr int kVectors = kPanel / kLanes;    // across a panel
-inline constexpr int kTileRows = kSums / kVectors;  // in the tallest tile
-static_assert(kTileRows <= kMaxTileRows);
+inline constexpr int kVectors = kPanel / kLanes;  // across a panel
+inline constexpr int kTileRows = std::min<int>(kSums / kVectors, kMaxTileRows);
 
-// Few rows leave registers for more panels, which gives the adders independent work and the memory several streams.
-constexpr int tile_panels(Index rows) { return 4 * rows <= kTileRows ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
+// As many as the registers hold, which gives the adders independent work and the memory several streams.
+constexpr int tile_panels(Index rows) {
+  return 4 * rows * kVectors <= kSums ? 4 : (2 * rows * kVectors <= kSums ? 2 : 1);
+}
 
 // Where a tile prefetches, for its first panel, and how far that moves on for each cache line that it reads.
 struct Lookahead {
   std::uintptr_t address;
   Index step;
 };
+
+template <class Weight>
+Lookahead ahead_of(Rows<Weight> panels, Index bytes, Index step = kCacheLine) {
+  return {reinterpret_cast<std::uintptr_t>(panels.data) + bytes, step};
+}
 
 template <class Weight>
 using InputOf = std::conditional_t<std::is_same_v<Weight, Block>, std::int16_t, float>;
@@ -33,20 +39,13 @@ struct Tile {
   Rows<float> sums;  // panel p goes to the columns from 16 p
 };
 
-template <int R, int P, class Weight>
-GPT2RT_INLINE void accumulate(const Tile<Weight>& tile, Index k, Floats (&sums)[R][P * kVectors]) {
+// One pointer for each row, worked out before the loop so that the compiler gives each a register.
+template <int Count, class T>
+GPT2RT_INLINE std::array<const T*, Count> pointers(Rows<const T> rows) {
+  std::array<const T*, Count> result;
   GPT2RT_UNROLL
-  for (int p = 0; p < P; ++p) {
-    Floats weights[kVectors];
-    GPT2RT_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = load(tile.panels[p] + k * kPanel + v * kLanes);
-    GPT2RT_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const Floats x = splat(tile.input[r][k]);
-      GPT2RT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][p * kVectors + v] = fma(x, weights[v], sums[r][p * kVectors + v]);
-    }
-  }
+  for (int i = 0; i < Count; ++i) result[i] = rows[i];
+  return result;
 }
 
 template <int P, class Weight>
@@ -56,40 +55,45 @@ GPT2RT_INLINE void look_ahead(const Tile<Weight>& tile, std::uintptr_t& address)
   address += tile.ahead.step;
 }
 
+// sums[r] += x[r] * weights, for one input of one panel: or for one pair of inputs, if they are integers.
+template <int R, int P, class Input, class Weight, class Sum>
+GPT2RT_INLINE void accumulate(const std::array<const Input*, R>& x, Index k, const Weight* weights, int panel,
+                              Sum (&sums)[R][P * kVectors]) {
+  decltype(load(weights)) w[kVectors];
+  GPT2RT_UNROLL
+  for (int v = 0; v < kVectors; ++v) w[v] = load(weights + v * sizeof w[0] / sizeof(Input));
+  GPT2RT_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const auto input = broadcast(x[r] + k);
+    GPT2RT_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][panel * kVectors + v] = fma(input, w[v], sums[r][panel * kVectors + v]);
+  }
+}
+
 template <int R, int P, class Weight>
 [[gnu::noinline]] void run_tile(const Tile<Weight>& tile) {
-  constexpr int kLine = kCacheLine / (kPanel * sizeof(Weight));  // inputs to a cache line
+  const auto x = pointers<R>(tile.input);
+  const auto panels = pointers<P>(tile.panels);
   Floats sums[R][P * kVectors] = {};
   std::uintptr_t ahead = tile.ahead.address;
   Index k = 0;
-  for (; k + 2 <= tile.depth; k += 2) {
-    look_ahead<P>(tile, ahead);
-    accumulate<R, P>(tile, k, sums);
-    if (kLine == 1) look_ahead<P>(tile, ahead);
-    accumulate<R, P>(tile, k + 1, sums);
+  for (; k < tile.depth - 1; k += 2) {
+    GPT2RT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (i * kPanel * sizeof(Weight) % kCacheLine == 0) look_ahead<P>(tile, ahead);
+      GPT2RT_UNROLL
+      for (int p = 0; p < P; ++p) accumulate<R, P>(x, k + i, panels[p] + (k + i) * kPanel, p, sums);
+    }
   }
-  if (k < tile.depth) accumulate<R, P>(tile, k, sums);
+  if (k < tile.depth) {
+    GPT2RT_UNROLL
+    for (int p = 0; p < P; ++p) accumulate<R, P>(x, k, panels[p] + k * kPanel, p, sums);
+  }
   const Rows<float> output = tile.sums;
   GPT2RT_UNROLL
   for (int r = 0; r < R; ++r) {
     GPT2RT_UNROLL
     for (int v = 0; v < P * kVectors; ++v) store(output[r] + v * kLanes, sums[r][v]);
-  }
-}
-
-template <int R, int P>
-GPT2RT_INLINE void accumulate(const Tile<Block>& tile, Index block, Index pair, Ints (&sums)[R][P * kVectors]) {
-  GPT2RT_UNROLL
-  for (int p = 0; p < P; ++p) {
-    Pairs weights[kVectors];
-    GPT2RT_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = load_pairs(tile.panels[p][block].weights[pair][v * kLanes]);
-    GPT2RT_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const Pairs x = splat_pair(tile.input[r] + block * kBlock + 2 * pair);
-      GPT2RT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][p * kVectors + v] = dot(x, weights[v], sums[r][p * kVectors + v]);
-    }
   }
 }
 
@@ -100,16 +104,21 @@ template <int R, int P>
   const Rows<float> output = tile.sums;
   std::uintptr_t ahead = tile.ahead.address;
   for (Index block = 0; block * kBlock < tile.depth; ++block) {
+    const auto x = pointers<R>(tile.input.from(0, block * kBlock));
+    const auto blocks = pointers<P>(tile.panels.from(0, block));
     Ints sums[R][P * kVectors] = {};
     look_ahead<P>(tile, ahead);  // for the line of scales
-    for (Index pair = 0; pair < kBlock / 2; pair += 2) {
+    for (Index k = 0; k < kBlock; k += 4) {
       look_ahead<P>(tile, ahead);
-      accumulate<R, P>(tile, block, pair, sums);
-      accumulate<R, P>(tile, block, pair + 1, sums);
+      GPT2RT_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        GPT2RT_UNROLL
+        for (int p = 0; p < P; ++p) accumulate<R, P>(x, k + i, blocks[p]->weights + (k + i) * kPanel, p, sums);
+      }
     }
     GPT2RT_UNROLL
     for (int v = 0; v < P * kVectors; ++v) {
-      const Floats scales = load(tile.panels[v / kVectors][block].scales + v % kVectors * kLanes);
+      const Floats scales = load(blocks[v / kVectors]->scales + v % kVectors * kLanes);
       GPT2RT_UNROLL
       for (int r = 0; r < R; ++r) {
         float* total = output[r] + v * kLanes;

@@ -1,0 +1,346 @@
+// The CPU decoder without Python, for the sanitizers: odd sizes on every path, against a plain fp64 model.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <random>
+#include <stdexcept>
+#include <thread>
+
+#include "check.h"
+#include "cpu/decoder.h"
+
+using namespace gpt2rt::cpu;
+
+namespace {
+
+using Vector = std::vector<double>;
+
+const Poll kNoPoll = [] {};
+
+Tensor row_major(const std::vector<float>& values, Index rows) {
+  const Index columns = std::ssize(values) / rows;
+  return {reinterpret_cast<const std::byte*>(values.data()), false, rows, columns, 4 * columns, 4};
+}
+
+// Random weights, and the textbook forward pass on them.
+class Model {
+ public:
+  explicit Model(const Config& config) : config(config) {
+    const Index width = config.width;
+    add("wte.weight", config.vocab_size, width, 0.3f);
+    add("wpe.weight", config.positions, width, 0.3f);
+    add("lm_head.weight", config.vocab_size, width, 0.3f);
+    add_norm("ln_f");
+    for (Index i = 0; i < config.layers(); ++i) {
+      const std::string h = "h." + std::to_string(i);
+      add_norm(h + ".ln_1");
+      add_norm(h + ".ln_2");
+      add_linear(h + ".attn.c_attn", 3 * width, width);
+      add_linear(h + ".attn.c_proj", width, width);
+      add_linear(h + ".mlp.c_fc", config.mlp_width, width);
+      add_linear(h + ".mlp.c_proj", width, config.mlp_width);
+    }
+  }
+
+  std::span<const std::byte> packed(Format format, const Kernels& kernels) {
+    config.format = format;
+    const Index bytes = Weights(config, nullptr).bytes;
+    block_ = {};  // exactly as long as it must be, so that a read past it is caught
+    std::memset(block_.reserve(bytes), 0, bytes);
+    ThreadPool pool(2, false);
+    const auto source = [&](const std::string& name) { return row_major(tensors_.at(name), rows_.at(name)); };
+    pack(config, source, block_.data(), kernels, pool);
+    return std::span(block_.data(), bytes);
+  }
+
+  Vector logits(const std::vector<Token>& tokens) const {
+    const Index width = config.width;
+    std::vector<std::vector<Vector>> cache(config.layers());
+    Vector all;
+    for (Index t = 0; t < std::ssize(tokens); ++t) {
+      Vector x(width);
+      for (Index i = 0; i < width; ++i)
+        x[i] = at("wte.weight")[tokens[t] * width + i] + at("wpe.weight")[t * width + i];
+      for (Index layer = 0; layer < config.layers(); ++layer) {
+        const std::string h = "h." + std::to_string(layer);
+        cache[layer].push_back(linear(h + ".attn.c_attn", norm(h + ".ln_1", x)));
+        x = sum(x, linear(h + ".attn.c_proj", attention(cache[layer], config.attention_scales[layer])));
+        Vector hidden = linear(h + ".mlp.c_fc", norm(h + ".ln_2", x));
+        for (double& v : hidden) {
+          const double inner = std::sqrt(2 / M_PI) * (v + 0.044715 * v * v * v);
+          v *= (1 + (config.exact_gelu ? std::erf(v / std::sqrt(2)) : std::tanh(inner))) / 2;
+        }
+        x = sum(x, linear(h + ".mlp.c_proj", hidden));
+      }
+      const Vector row = product(config.tied ? "wte.weight" : "lm_head.weight", norm("ln_f", x));
+      all.insert(all.end(), row.begin(), row.end());
+    }
+    return all;
+  }
+
+  Config config;
+
+ private:
+  void add(const std::string& name, Index rows, Index columns, float deviation, float mean = 0) {
+    std::normal_distribution<float> normal(mean, deviation);
+    std::generate_n(std::back_inserter(tensors_[name]), rows * columns, [&] { return normal(random_); });
+    rows_[name] = rows;
+  }
+
+  void add_norm(const std::string& name) {
+    add(name + ".weight", 1, config.width, 0.1f, 1);
+    add(name + ".bias", 1, config.width, 0.1f);
+  }
+
+  void add_linear(const std::string& name, Index outputs, Index inputs) {
+    add(name + ".weight", outputs, inputs, 1 / std::sqrt(inputs));
+    add(name + ".bias", 1, outputs, 0.1f);
+  }
+
+  const std::vector<float>& at(const std::string& name) const { return tensors_.at(name); }
+
+  template <class T>
+  static Vector sum(Vector x, const std::vector<T>& y) {
+    for (std::size_t i = 0; i < x.size(); ++i) x[i] += y[i];
+    return x;
+  }
+
+  Vector product(const std::string& name, const Vector& x) const {
+    Vector y(rows_.at(name));
+    const float* weight = at(name).data();
+    for (double& output : y) {
+      for (const double input : x) output += *weight++ * input;
+    }
+    return y;
+  }
+
+  Vector linear(const std::string& name, const Vector& x) const {
+    return sum(product(name + ".weight", x), at(name + ".bias"));
+  }
+
+  Vector norm(const std::string& name, Vector x) const {
+    double mean = 0, variance = 0;
+    for (const double v : x) mean += v / x.size();
+    for (const double v : x) variance += (v - mean) * (v - mean) / x.size();
+    const float* gain = at(name + ".weight").data();
+    for (double& v : x) v = (v - mean) / std::sqrt(variance + config.epsilon) * *gain++;
+    return sum(x, at(name + ".bias"));
+  }
+
+  Vector attention(const std::vector<Vector>& qkv, double scale) const {
+    const Index width = config.width, size = config.head_size();
+    Vector y(width);
+    for (Index head = 0; head < width; head += size) {
+      double total = 0;
+      for (const Vector& past : qkv) {
+        double score = 0;
+        for (Index i = head; i < head + size; ++i) score += qkv.back()[i] * past[width + i];
+        const double weight = std::exp(score * scale);
+        total += weight;
+        for (Index i = head; i < head + size; ++i) y[i] += weight * past[2 * width + i];
+      }
+      for (Index i = head; i < head + size; ++i) y[i] /= total;
+    }
+    return y;
+  }
+
+  std::mt19937 random_{0};
+  std::map<std::string, std::vector<float>> tensors_;
+  std::map<std::string, Index> rows_;
+  Buffer<std::byte> block_;
+};
+
+const Config kConfigs[] = {
+    {Format::fp32, 67, 35, 15, 3, 131, {0.4f, 0.2f}, 1e-3f, true, false},
+    {Format::fp32, 129, 48, 81, 1, 7, {0.1f, 0.1f}, 1e-5f, false, true},  // a head wider than one tile
+    {Format::fp32, 2, 33, 5, 5, 1, {1.f}, 1e-5f, false, true},            // heads of one channel
+};
+
+std::vector<Token> random_tokens(const Config& config, Index count) {
+  std::minstd_rand random(count);
+  std::vector<Token> tokens(count);
+  for (Token& token : tokens) token = random() % config.vocab_size;
+  return tokens;
+}
+
+double relative_error(const std::vector<float>& actual, const Vector& expected) {
+  CHECK(actual.size() == expected.size());
+  double error = 0, norm = 0;
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    error += std::pow(actual[i] - expected[i], 2);
+    norm += std::pow(expected[i], 2);
+  }
+  return std::sqrt(error / norm);
+}
+
+// Chunks of 1, 2, 3... tokens meet every height of tile. Each goes to the other slot, after a copy.
+std::vector<float> logits_in_pieces(Decoder& decoder, const std::vector<Token>& tokens) {
+  std::vector<float> all;
+  for (Index start = 0, size = 1; start < std::ssize(tokens); start += size++) {
+    const std::vector<Token> piece(tokens.begin() + start, tokens.begin() + std::min(start + size, std::ssize(tokens)));
+    decoder.copy(1 - size % 2, size % 2, start);
+    const Chunk chunks[] = {{size % 2, start, piece, piece}};
+    std::ranges::copy(decoder.logits(chunks, kNoPoll), std::back_inserter(all));
+  }
+  return all;
+}
+
+void test_every_path_matches_the_model_and_itself() {
+  for (const Config& config : kConfigs) {
+    Model model(config);
+    const std::vector<Token> tokens = random_tokens(config, config.positions);
+    const Vector expected = model.logits(tokens);
+    for (const Kernels* kernels : supported_kernels()) {
+      for (const auto& [format, tolerance] :
+           {std::pair{Format::fp32, 1e-5}, {Format::fp16, 3e-3}, {Format::int8, 3e-2}}) {
+        const auto block = model.packed(format, *kernels);
+        Decoder alone(model.config, block, *kernels, 1, false), team(model.config, block, *kernels, 3, false);
+        alone.reserve(1, config.positions);
+        team.reserve(2, config.positions);
+        const Chunk whole[] = {{0, 0, tokens, tokens}};
+        const std::vector<float> logits = alone.logits(whole, kNoPoll);
+        CHECK(relative_error(logits, expected) < tolerance);
+        CHECK(logits_in_pieces(team, tokens) == logits);
+      }
+    }
+  }
+}
+
+void test_a_batch_decodes_as_its_rows_do_alone() {
+  Model model(kConfigs[0]);
+  const Kernels& kernels = *supported_kernels()[0];
+  const auto block = model.packed(Format::fp16, kernels);
+  Decoder decoder(model.config, block, kernels, 4, true);
+  const Sampling samplings[] = {
+      {}, {1, 5, 1, 1, 7}, {0.7, 0, 0.5, 1.3, 8}, {1e-300, 66, 0, 1e-300, 9}, {1e300, 900, 0.9, 1, 1}};
+  constexpr Index kRows = std::size(samplings), kSteps = 30;
+  decoder.reserve(kRows, kSteps);
+  std::vector<Sequence> rows;
+  for (Index i = 0; i < kRows; ++i) rows.push_back({i, {Token(i)}, kSteps - i, samplings[i], {}});
+  const Choices together = decoder.decode(rows, kSteps, kNoPoll);
+  for (Index i = 0; i < kRows; ++i) {
+    const Choices alone = decoder.decode({rows[i]}, kSteps, kNoPoll);
+    for (Index step = 0; step < kSteps; ++step) {
+      CHECK((alone.tokens[step] >= 0) == (step < kSteps - i));
+      CHECK(alone.tokens[step] == together.tokens[step * kRows + i]);
+      CHECK(alone.logprobs[step] == together.logprobs[step * kRows + i]);
+    }
+  }
+}
+
+void test_bad_calls_are_refused() {
+  Model model(kConfigs[0]);
+  const auto block = model.packed(Format::fp32, kPortableKernels);
+  CHECK_THROWS(std::invalid_argument,
+               Decoder(model.config, block.first(block.size() - 64), kPortableKernels, 1, false));
+  CHECK_THROWS(std::invalid_argument, Decoder(model.config, block, kPortableKernels, 0, false));
+  Decoder decoder(model.config, block, kPortableKernels, 1, false);
+  CHECK_THROWS(std::invalid_argument, decoder.reserve(1, 36));
+  CHECK_THROWS(std::bad_alloc, decoder.reserve(INT64_MAX, 35));
+  decoder.reserve(2, 4);
+  const std::vector<Chunk> calls[] = {
+      {{2, 0, {1}, {}}},  {{-1, 0, {1}, {}}},  {{0, -1, {1}, {}}},    {{0, 3, {1, 1}, {}}},
+      {{0, 0, {67}, {}}}, {{0, 0, {1}, {-1}}}, {{0, 0, {1}, {1, 1}}}, {{0, 0, {1}, {}}, {0, 1, {1}, {}}},
+  };
+  for (const auto& chunks : calls) CHECK_THROWS(std::invalid_argument, decoder.prefill(chunks, kNoPoll));
+  CHECK_THROWS(std::invalid_argument, decoder.copy(0, 1, 5));
+  CHECK_THROWS(std::invalid_argument, decoder.decode({{0, {}, 1, {}, {}}}, 1, kNoPoll));
+  CHECK_THROWS(std::invalid_argument, decoder.decode({{0, {1, 1}, 4, {}, {}}}, 4, kNoPoll));
+  CHECK_THROWS(std::range_error, decoder.decode({{0, {1}, 4, {}, {}}}, 4, [] { throw std::range_error("stop"); }));
+  CHECK(decoder.decode({{0, {1}, 4, {}, {}}}, 4, kNoPoll).tokens.back() >= 0);
+}
+
+void test_the_sampler_stays_in_range_on_logits_that_are_not_numbers() {
+  for (const Kernels* kernels : supported_kernels()) {
+    for (const std::vector<float>& logits :
+         {std::vector{NAN, NAN, NAN}, {1, NAN, 2}, {1, INFINITY, 2}, {-INFINITY, -INFINITY, -INFINITY}}) {
+      for (const Sampling& sampling : {Sampling{}, {1, 2, 0.5, 2, 0}, {1, 0, 0.1, 1, 3}}) {
+        float scratch[6];
+        const Token history[] = {1};
+        const Distribution distribution(*kernels, logits);
+        const Token token = distribution.choose(sampling, history, scratch);
+        CHECK(0 <= token && token < 3 && std::isnan(distribution.logprob(token)));
+      }
+    }
+  }
+}
+
+// Every finite half survives unpacking and packing, and the point between two neighbours goes to the even one.
+void test_halves_round_to_nearest_even() {
+  constexpr Index kCount = 0x7c00;
+  std::vector<std::int32_t> columns(kCount);
+  for (Index i = 0; i < kCount; ++i) columns[i] = i;
+  std::vector<std::uint16_t> panel(kCount * kPanel);
+  const Matrix matrix{Format::fp16, 2, kCount, reinterpret_cast<std::byte*>(panel.data())};
+  for (const Kernels* kernels : supported_kernels()) {
+    for (Index i = 0; i < kCount; ++i) panel[i * kPanel] = i;
+    std::vector<float> values(2 * kCount);
+    kernels->unpack(matrix, 0, values.data());
+    CHECK(values[1] == 0x1p-24f && values[0x3c00] == 1 && values[kCount - 1] == kLargestHalf);
+    for (Index i = 0; i + 1 < kCount; ++i) values[kCount + i] = -(values[i] + values[i + 1]) / 2;
+    CHECK(kernels->pack(row_major(values, 2), columns, matrix, 0));
+    for (Index i = 0; i + 1 < kCount; ++i) CHECK(panel[i * kPanel] == i && panel[i * kPanel + 1] == 0x8000 + i + i % 2);
+    values[5] = 65520;
+    CHECK(!kernels->pack(row_major(values, 2), columns, matrix, 0));
+  }
+}
+
+bool runs_each_task_once(ThreadPool& pool, Index tasks) {
+  std::vector<int> runs(tasks);
+  std::vector<Index> by_thread(pool.size());  // not atomic: no two threads may have one number
+  pool.run(tasks, [&](Index task, int thread) { ++runs[task], ++by_thread.at(thread); });
+  return std::ranges::count(runs, 1) == tasks;
+}
+
+// Ends only if two threads are in the loop at once.
+void meet(ThreadPool& pool) {
+  std::atomic<int> arrived = 0;
+  pool.run(2, [&](Index, int) {
+    for (++arrived; arrived < 2;) std::this_thread::yield();
+  });
+}
+
+void test_the_pool_runs_each_task_once() {
+  for (const int threads : {1, 2, 7}) {
+    for (const bool spin : {false, true}) {
+      ThreadPool pool(threads, spin);
+      for (Index round = 0; round < 2000; ++round) CHECK(runs_each_task_once(pool, round % 23));
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));  // until the workers sleep
+      if (threads > 1) meet(pool);
+    }
+  }
+}
+
+void test_a_forked_child_gets_threads_of_its_own() {
+#ifndef __SANITIZE_THREAD__  // which cannot start a thread after a fork
+  ThreadPool pool(2, false);
+  meet(pool);
+  const pid_t child = fork();
+  if (child == 0) {
+    meet(pool);
+    _exit(0);
+  }
+  int status = -1;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+  meet(pool);
+#endif
+}
+
+}  // namespace
+
+int main() {
+  test_a_forked_child_gets_threads_of_its_own();
+  test_the_pool_runs_each_task_once();
+  test_halves_round_to_nearest_even();
+  test_the_sampler_stays_in_range_on_logits_that_are_not_numbers();
+  test_every_path_matches_the_model_and_itself();
+  test_a_batch_decodes_as_its_rows_do_alone();
+  test_bad_calls_are_refused();
+  for (const Kernels* kernels : supported_kernels()) std::printf("%s: ok\n", kernels->name);
+}
