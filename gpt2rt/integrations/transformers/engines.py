@@ -28,10 +28,7 @@ def obstacle(model: Any) -> str | None:
     for name, module in (("the model", model), ("its backbone", backbone)):
         # For mixed precision accelerate wraps `forward`, and keeps the one that it wrapped.
         forward = module.__dict__.get("_original_forward", module.forward)
-        if (
-            not hasattr(type(module), "_gpt2rt_forward")
-            or getattr(forward, "__func__", None) is not type(module)._gpt2rt_forward
-        ):
+        if forward != getattr(module, "_gpt2rt_forward", None):
             return f"{name} has a replaced forward"
         if has_hooks(module):
             return f"{name} has hooks"

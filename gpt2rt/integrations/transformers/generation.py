@@ -141,13 +141,8 @@ def _sampling(request: Request, prompts: list[list[int]], stops: set[int]) -> tu
     min_length, expected = 0, iter(_PROCESSORS)
     for processor in request.logits_processor:
         kind = type(processor)
-        usual = (
-            getattr(processor, "min_tokens_to_keep", 1) == 1
-            and getattr(processor, "filter_value", -math.inf) == -math.inf
-        )
-        if kind not in expected or not usual:  # the search consumes `expected`, so a kind out of order is not found
-            raise ValueError(f"the logits go through a {kind.__name__}")
-        if hasattr(processor, "eos_token_id") and set(processor.eos_token_id.flatten().tolist()) != stops:
+        # The search consumes `expected`, so a kind that is out of order or repeated is not found.
+        if kind not in expected or not _has_usual_settings(processor, stops):
             raise ValueError(f"the logits go through a {kind.__name__}")
         if kind is generation.RepetitionPenaltyLogitsProcessor:
             if not _penalises_prompts(processor, request.input_ids.tolist(), prompts):
@@ -164,6 +159,15 @@ def _sampling(request: Request, prompts: list[list[int]], stops: set[int]) -> tu
     if not request.generation_config.do_sample:  # neither a temperature nor a cut moves the largest logit
         options = {"repetition_penalty": options.get("repetition_penalty", 1.0)}
     return options, min_length
+
+
+def _has_usual_settings(processor: Any, stops: set[int]) -> bool:
+    """As `generate` would have built it. One that the caller built may have others."""
+    return (
+        getattr(processor, "min_tokens_to_keep", 1) == 1
+        and getattr(processor, "filter_value", -math.inf) == -math.inf
+        and (not hasattr(processor, "eos_token_id") or set(processor.eos_token_id.flatten().tolist()) == stops)
+    )
 
 
 def _penalises_prompts(processor: Any, rows: list[list[int]], prompts: list[list[int]]) -> bool:

@@ -10,7 +10,7 @@ import transformers
 import gpt2rt
 from gpt2rt import hub
 from gpt2rt.integrations.transformers import engines, last_path
-from tests.integrations.transformers.models import IDS, assert_same, build, pair
+from tests.integrations.transformers.models import IDS, LEFT, assert_same, build, pair
 from tests.tolerance import assert_close
 
 
@@ -39,6 +39,16 @@ def test_sampling_follows_the_seed_of_torch():
         torch.manual_seed(seed)
         texts += [model.generate(IDS, do_sample=True, max_new_tokens=8).tolist() for _ in range(2)]
     assert texts[:2] == texts[2:4] and texts[0] != texts[1] and texts[0] != texts[4]
+
+
+def test_the_repetition_penalty_treats_padding_as_this_release_of_transformers_does():
+    stock, model = pair()
+    ids = IDS.where(LEFT.bool(), stock.generate(IDS, attention_mask=LEFT, max_new_tokens=1)[1, -1])
+    options = {"attention_mask": LEFT, "repetition_penalty": 3.0, "max_new_tokens": 4}
+    expected = stock.generate(ids, **options)
+    assert_same(model.generate(ids, **options), expected)
+    padding_counts = not torch.equal(expected[:, 9:], stock.generate(IDS * LEFT, **options)[:, 9:])
+    assert last_path(model).kind == ("mixed" if padding_counts else "fast")
 
 
 def train(model):

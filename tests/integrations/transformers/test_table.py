@@ -168,6 +168,11 @@ FORWARD = {
     ("Hooks on the model, on its embeddings or on parameters", "fast"): [
         case(hook("transformer.wte"), labels=IDS),
         case(hook("transformer.wpe")),
+        case(
+            lambda model: model.register_forward_pre_hook(
+                lambda _, a, k: ((k["input_ids"] // 2,), {}), with_kwargs=True
+            )
+        ),
         case(lambda model: model.transformer.h[0].attn.c_attn.weight.register_hook(torch.neg), labels=IDS),
         case(lambda model: model(IDS, output_hidden_states=True, output_attentions=True) and None),
     ],
