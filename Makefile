@@ -47,9 +47,10 @@ lint: setup
 sanitize:
 	$(MAKE) -C tests/cpp --jobs $(WORKERS) sanitize
 
+# The newer hub client registers a pytest plug-in that the older one lacks.
 oldest: setup build/oldest/.installed
 	PYTHONPATH=$(CURDIR)/build/oldest:$$PYTHONPATH OMP_NUM_THREADS=1 \
-		$(RUN) -m pytest --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(OLDEST_TESTS) $(ARGS)
+		$(RUN) -m pytest -p no:huggingface_hub --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(OLDEST_TESTS) $(ARGS)
 
 gpu: setup
 	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA GPU')"
