@@ -50,10 +50,9 @@ def _print_tasks(name: str | None, as_json: bool) -> None:
 def _print_result(result: Result) -> None:
     runs, last = result.runs, result.runs[-1]
     print(one_line(f"{result.title}: {last.scores.n:,} items of {result.data}, {result.model} on {result.runner}"))
-    for protocol in dict.fromkeys(
-        run.protocol for run in runs if run.shots or len(runs) == 1 or not _extends(last, run)
-    ):
-        print(textwrap.fill(one_line(protocol), 120))
+    if not last.protocol.startswith(runs[0].protocol):  # the task is worded another way when it has shots
+        print(textwrap.fill(one_line(f"With no shots: {runs[0].protocol}"), 120))
+    print(textwrap.fill(one_line(last.protocol), 120))
     for cause, count in result.skipped.items():
         print(f"Left out of the file, {cause}: {count:,}")
     if last.truncated:
@@ -77,10 +76,6 @@ def _print_result(result: Result) -> None:
         print()
         figures = [(figure.metric, f"{figure.value:g}", figure.model, figure.source) for figure in result.published]
         print_table(("published", "value", "model", "source"), figures)
-
-
-def _extends(run: Run, other: Run) -> bool:
-    return run.protocol.startswith(other.protocol)
 
 
 def _print_scores(header: tuple[str, ...], rows: list[tuple[Any, Scores]]) -> None:

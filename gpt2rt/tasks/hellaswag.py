@@ -7,7 +7,7 @@ from pathlib import Path
 from gpt2rt.records import read_records
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.metrics import accuracy
-from gpt2rt.tasks.task import Choice, Example, Task, choose
+from gpt2rt.tasks.task import Choice, Example, Task, choose, gpt3_paper
 
 
 def read(path: Path) -> Iterator[Example]:
@@ -34,5 +34,6 @@ TASKS = (
         template=lambda example: choose(example.fields["context"], example.fields["endings"]),
         method=Choice("mean"),
         metrics=accuracy,
+        published=gpt3_paper("accuracy", 0.337, 0.789),
     ),
 )

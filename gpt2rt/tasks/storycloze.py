@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.metrics import accuracy
-from gpt2rt.tasks.task import Choice, Example, Task, choose, gpt1_paper
+from gpt2rt.tasks.task import Choice, Example, Task, choose, gpt1_paper, gpt3_paper
 
 _OFFICIAL = (
     *(f"InputSentence{n}" for n in "1234"),
@@ -34,6 +34,6 @@ TASKS = (
         template=lambda example: choose(example.fields["story"], example.fields["endings"]),
         method=Choice("mean"),
         metrics=accuracy,
-        published=gpt1_paper("accuracy", 0.865),
+        published=(*gpt1_paper("accuracy", 0.865), *gpt3_paper("accuracy", None, 0.832)),
     ),
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpt2rt.records import Record, read_records
 from gpt2rt.tasks import reading, tallies
 from gpt2rt.tasks.metrics import accuracy, classification
-from gpt2rt.tasks.task import Choice, Example, Outcome, Prompt, Task, Template, choose, gpt1_paper
+from gpt2rt.tasks.task import Choice, Example, Outcome, Prompt, Task, Template, choose, gpt1_paper, gpt3_paper
 
 _TRUTH = ("false", "true")
 _NO_YES = ("no", "yes")
@@ -104,6 +104,7 @@ TASKS = (
         protocol="The passage and the question, then 'no' or 'yes'.",
         read=_reader(("passage", "question"), _TRUTH, _flatten_boolq),
         template=_worded("{passage}\nQuestion: {question}?\nAnswer:", _NO_YES),
+        published=gpt3_paper("accuracy", 0.497, 0.605),
     ),
     _task(
         name="cb",

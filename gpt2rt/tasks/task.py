@@ -101,6 +101,11 @@ def gpt2_paper(metric: str, small: float | None, largest: float) -> tuple[Publis
     return tuple(Published(metric, value, size, "Radford et al. 2019") for size, value in sizes if value is not None)
 
 
+def gpt3_paper(metric: str, small: float | None, largest: float) -> tuple[Published, ...]:
+    sizes = (("GPT-3 125M, zero-shot", small), ("GPT-3 175B, zero-shot", largest))
+    return tuple(Published(metric, value, size, "Brown et al. 2020") for size, value in sizes if value is not None)
+
+
 def gpt1_paper(metric: str, value: float) -> tuple[Published, ...]:
     return (Published(metric, value, "GPT-1, fine-tuned", "Radford et al. 2018"),)
 
