@@ -56,7 +56,13 @@ def gpt2rt(tokenizing):
 
 def cold(side, tokenizing, text):
     load, path = side(tokenizing)
-    return first_pass(load, lambda encode: encode(text), path)
+
+    def ready():
+        encode = load()
+        encode("x")  # one library builds its cache as it loads and the other at the first call: neither is timed
+        return encode
+
+    return first_pass(ready, lambda encode: encode(text), path)
 
 
 def warm(side, tokenizing, text):

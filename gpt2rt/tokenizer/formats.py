@@ -1,7 +1,7 @@
 """The files of a tokenizer, as transformers and the tokenizers library read and write them."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ def read(folder: Path) -> Definition:
             raise ValueError(f"{folder}: the files disagree on the id of {token.content!r}")
     for content in specials:
         if content in tokens:
-            tokens[content] = AddedToken(**vars(tokens[content]) | {"special": True})
+            tokens[content] = replace(tokens[content], special=True)
         elif content in vocab:
             tokens[content] = AddedToken(content, vocab[content], special=True)
     settings = {name: config[name] for name in _KEPT_SETTINGS if name in config}
