@@ -37,6 +37,12 @@ def obstacle(config: GPT2Config) -> str | None:
     return None
 
 
+def sizes_of(config: GPT2Config) -> packing.Sizes:
+    scales = tuple(map(config.attention_scale, range(config.n_layer)))
+    sizes = config.n_embd, config.mlp_width, config.n_head, config.vocab_size
+    return packing.Sizes(*sizes, scales, config.layer_norm_epsilon, config.gelu_form)
+
+
 class CudaRunner:
     max_rows = tiling.BATCHES[-1]
     max_steps: int = MAX_STEPS.value
@@ -60,18 +66,9 @@ class CudaRunner:
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))  # which may still be writing the tensors
-        scales = tuple(map(config.attention_scale, range(config.n_layer)))
-        sizes = packing.Sizes(
-            config.n_embd,
-            config.mlp_width,
-            config.n_head,
-            config.vocab_size,
-            scales,
-            config.layer_norm_epsilon,
-            config.gelu_form,
-        )
         with self._on_device():
-            self._model = packing.pack(sizes, lambda name: self._load(tensors[name]), config.tie_word_embeddings, dtype)
+            read = partial(self._load, tensors)
+            self._model = packing.pack(sizes_of(config), read, config.tie_word_embeddings, dtype)
             self._final = self._model.head.new_empty(self.max_prefill, config.n_embd)  # what a prefill leaves to score
         if self._stream is not None:
             self._stream.synchronize()  # from here on the caller may change or free its tensors
@@ -168,19 +165,19 @@ class CudaRunner:
         self._steps: dict[int, Step] = {}
         self._marked: dict[Step, list[frozenset[int]]] = {}
 
-    def _load(self, tensor: Any) -> Tensor:
+    def _load(self, tensors: Mapping[str, Any], name: str) -> Tensor:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing here writes to it
-            return torch.as_tensor(tensor).detach().to(self.device).float()
+            return torch.as_tensor(tensors[name]).detach().to(self.device).float()
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """All work goes to one stream of our own, whichever thread asks."""
+        """All work goes to one stream of our own, whichever thread asks, and none of the caller's modes apply."""
         stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
-        with stream, torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+        with stream, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
 
 

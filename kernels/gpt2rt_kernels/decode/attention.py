@@ -1,17 +1,17 @@
 """Attention of one new token to its cached keys, which reads each key and value once and is bound by that read.
 
-The first tile of the cache is in registers, and the next ones on their way to L2, before the query exists. A tile is
-(DEPTH, GROUPS, head size). Each group of threads keeps a running softmax of its own, so that the loop needs no shared
-memory, and the groups merge once at the end.
+The first tile of the cache is in registers, and `ahead` more tokens on their way to L2, before the query exists. A
+tile is (DEPTH, GROUPS, head size). Each group of threads keeps a running softmax of its own, so that the loop needs no
+shared memory, and the groups merge once at the end.
 
-When rows and heads are too few to fill the GPU, a long cache is dealt out to SPLITS programs a tile at a time. The
-last to finish merges their results in a fixed order. Programs with no tile leave at once, so one launch fits any length.
+When rows and heads are too few to fill the GPU, a long cache is dealt out to SPLITS programs a tile at a time, and
+the last to finish merges their results. Programs with no tile leave at once, so one launch fits any length.
 """
 
 import triton
 import triton.language as tl
 
-from gpt2rt_kernels.decode import overlap, residual, rows
+from gpt2rt_kernels.decode import overlap, residual, rows, teams
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that differences are too
@@ -26,13 +26,10 @@ def _load_tile(
     DEPTH: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> tl.tensor:
     """Loading it flat is what keeps DEPTH inside each thread."""
     t, d = start + tl.arange(0, DEPTH * GROUPS)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    return tl.load(cache + t * SIZE + d, (t < count) & (d < SIZE), 0.0, eviction_policy=EVICT).reshape(
-        DEPTH, GROUPS, BLOCK_D
-    )
+    return tl.load(cache + t * SIZE + d, (t < count) & (d < SIZE), 0.0).reshape(DEPTH, GROUPS, BLOCK_D)
 
 
 @triton.jit
@@ -55,7 +52,7 @@ def _merge(peaks: tl.tensor, totals: tl.tensor, accs: tl.tensor) -> tl.tuple:
     return tl.sum(accs * share, 1, keep_dims=True) / total, peak + tl.log2(total)
 
 
-@triton.jit(do_not_specialize=["length", "own", "later", "stride"])
+@triton.jit(do_not_specialize=["length", "ahead"])
 def attend(
     records: tl.tensor,
     qkv: tl.tensor,
@@ -68,9 +65,7 @@ def attend(
     bias: tl.tensor,
     scale: float,
     length: int,
-    own: int,
-    later: int,
-    stride: tl.int64,
+    ahead: int,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -78,21 +73,20 @@ def attend(
     GROUPS: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    EVICT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Appends each row's key and value to the cache, (slots, HEADS, length, SIZE), and attends to all of it.
 
     Without `weight`, `out` gets the result. With it, `out` is the fixed-point stream and gets result @ weight.T + bias
     added, BLOCK_N outputs by each of several programs that repeat the head's attention: that is cheaper than a launch.
-    Grid: (HEADS * programs to a head, rows, SPLITS). `arrivals` is zero before and after.
+    Grid: (HEADS * programs to a head, rows, as many of SPLITS as `length` has tiles).
     """
     overlap.release(OVERLAP)
     WIDTH: tl.constexpr = HEADS * SIZE
     TILE: tl.constexpr = DEPTH * GROUPS
     head, part, row, split = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.program_id(1), tl.program_id(2)
     count, slot = tl.load(records + row * rows.WORDS + rows.POSITION), tl.load(records + row * rows.WORDS + rows.SLOT)
-    splits = tl.maximum(tl.minimum(tl.cdiv(count, TILE), SPLITS), 1)
+    splits = tl.where(count > 2 * TILE, tl.minimum(tl.cdiv(count, TILE), SPLITS), 1)  # merging costs more than a tile
     if split >= splits:
         return
 
@@ -100,16 +94,16 @@ def attend(
     t = tl.arange(0, DEPTH)[:, None, None] * GROUPS + group
     base = (slot.to(tl.int64) * HEADS + head) * length * SIZE
     keys, values = keys + base, values + base
-    k = _load_tile(keys, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
-    v = _load_tile(values, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
+    k = _load_tile(keys, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D)
+    v = _load_tile(values, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D)
     if weight is not None:
         n, columns = part * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
         w = tl.load(weight + n[:, None] * WIDTH + head * SIZE + columns, (n[:, None] < WIDTH) & (columns < SIZE), 0.0)
         b = tl.load(bias + n, (n < WIDTH) & (head == 0), 0.0)
     if split + part == 0:
-        START: tl.constexpr = SPLITS * TILE
-        overlap.prefetch(keys + START * SIZE, tl.minimum(count - START, own) * SIZE, OVERLAP)
-        overlap.prefetch(values + START * SIZE, tl.minimum(count - START, own) * SIZE, OVERLAP)
+        held = splits * TILE
+        overlap.prefetch(keys + held * SIZE, tl.minimum(count - held, ahead) * SIZE, OVERLAP)
+        overlap.prefetch(values + held * SIZE, tl.minimum(count - held, ahead) * SIZE, OVERLAP)
     overlap.wait(OVERLAP)
     if count < 0:
         return
@@ -120,17 +114,15 @@ def attend(
     peak, total = tl.full((1, GROUPS, 1), _EMPTY, tl.float32), tl.zeros((1, GROUPS, 1), tl.float32)
     acc = tl.zeros((1, GROUPS, BLOCK_D), tl.float32)
     peak, total, acc = _absorb(peak, total, acc, q, k, v, split * TILE + t < count)
-    for start in range((split + SPLITS) * TILE, count, SPLITS * TILE):
-        k = _load_tile(keys, start, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
-        v = _load_tile(values, start, count, SIZE, DEPTH, GROUPS, BLOCK_D, EVICT)
+    for start in range((split + splits) * TILE, count, splits * TILE):
+        k = _load_tile(keys, start, count, SIZE, DEPTH, GROUPS, BLOCK_D)
+        v = _load_tile(values, start, count, SIZE, DEPTH, GROUPS, BLOCK_D)
         peak, total, acc = _absorb(peak, total, acc, q, k, v, start + t < count)
     peak, total, acc = _absorb(peak, total, acc, q, new_k, new_v, (group == 0) & (split == 0))
     if split + part == 0:
-        at = count * SIZE + d + 0 * group
+        at = count * SIZE + d + 0 * group  # shaped like the tiles, so that it goes straight from their registers
         tl.store(keys + at, new_k, (d < SIZE) & (group == 0))
         tl.store(values + at, new_v, (d < SIZE) & (group == 0))
-        overlap.prefetch(keys + stride, tl.minimum(count, later) * SIZE, OVERLAP)
-        overlap.prefetch(values + stride, tl.minimum(count, later) * SIZE, OVERLAP)
     y, log_total = _merge(peak, total, acc)
 
     if SPLITS > 1 and splits > 1:
@@ -138,10 +130,8 @@ def attend(
         shared = partials + team * SPLITS * 2 * BLOCK_D  # for each split, its output and then its log_total
         tl.store(shared + split * 2 * BLOCK_D + d, y)
         tl.store(shared + split * 2 * BLOCK_D + BLOCK_D + d, log_total, d == 0)
-        tl.debug_barrier()  # every thread's stores come before the one thread's release
-        if tl.atomic_add(arrivals + team, 1, sem="acq_rel") < splits - 1:
+        if not teams.is_last(arrivals + team, splits):
             return
-        tl.store(arrivals + team, 0)
         s = tl.arange(0, SPLITS)[None, :, None]
         outputs = tl.load(shared + s * 2 * BLOCK_D + d, s < splits, 0.0, cache_modifier=".cg")
         log_totals = tl.load(shared + s * 2 * BLOCK_D + BLOCK_D, s < splits, _EMPTY, cache_modifier=".cg")

@@ -68,7 +68,6 @@ def head(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH: tl.constexpr,
-    EVICT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Writes each row's `summary` and, unless all are plainly greedy, its `scores`, with -inf past the vocabulary.
@@ -95,7 +94,6 @@ def head(
             weight + place[:, None] * WIDTH + start + k[None, :],
             (token < VOCAB) & inside[None, :],
             0.0,
-            eviction_policy=EVICT,
         )
         a = tl.load(x + m[None, :] * WIDTH + start + k[:, None], inside[:, None], 0.0)
         logits = tl.dot(w, a, logits, input_precision="ieee")

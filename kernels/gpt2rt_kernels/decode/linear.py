@@ -1,39 +1,21 @@
 """A block's products for many rows, on tensor cores, with the norm, the GELU and the residual add inside them.
 
-The weights are the left operand, so the batch is the tensor cores' narrow side and 8 rows fill it. A program loads the
-first AHEAD tiles of its weights (for GPT-2 124M, all of them) before the previous kernel has ended.
+The weights are the left operand, so the batch is the tensor cores' narrow side and 8 rows fill it. For a small model a
+program loads all of its weights, AHEAD tiles, before the previous kernel has ended. For a large one it streams them.
+
+A product with few outputs and a long sum is cut into PARTS, to fill the GPU. The last part to finish adds them up.
 """
 
 import triton
 import triton.language as tl
 
-from gpt2rt_kernels.decode import overlap, residual
+from gpt2rt_kernels.decode import overlap, residual, teams
 from gpt2rt_kernels.layer_norm_gelu import gelu
 
 
 @triton.jit
-def _load_tile(
-    matrix: tl.tensor,
-    i: tl.tensor,
-    start: tl.tensor,
-    K: tl.constexpr,
-    PARTS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SPLIT: tl.constexpr,
-    EVICT: tl.constexpr,
-    RIGHT: tl.constexpr,
-) -> tl.tensor:
-    k = start + tl.arange(0, BLOCK_K // SPLIT)
-    if RIGHT:
-        i, k = i[None, :], k[:, None]
-    else:
-        i, k = i[:, None], k[None, :]
-    if SPLIT > 1:
-        i, k = i[None, :, :], k[None, :, :] + tl.arange(0, SPLIT)[:, None, None] * (BLOCK_K // SPLIT)
-    if K % (BLOCK_K * PARTS):
-        return tl.load(matrix + i * K + k, k < K, 0.0, eviction_policy=EVICT)
-    else:
-        return tl.load(matrix + i * K + k, eviction_policy=EVICT)
+def _load_tile(starts: tl.tensor, k: tl.tensor, K: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    return tl.load(starts + k, k < K, 0.0) if K % STRIDE else tl.load(starts + k)
 
 
 @triton.jit(do_not_specialize=["ahead"])
@@ -56,80 +38,68 @@ def linear(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SPLIT: tl.constexpr,
-    AHEAD: tl.constexpr,
     PARTS: tl.constexpr,
-    FENCE: tl.constexpr,
-    EVICT: tl.constexpr,
+    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Either reads the residual stream or adds to it. Grid: (rows / BLOCK_M, N / BLOCK_N, PARTS).
+    """Either adds to the residual stream or reads it. Grid: (rows / BLOCK_M, N / BLOCK_N, PARTS).
 
-    Without `stream`, x is the stream's narrow copy, and out = norm(x) @ weight.T + bias, through GELU unless that is
-    None. With it, stream += x @ weight.T + bias, and `out` gets the narrow copy.
+    With `stream`: stream += x @ weight.T + bias. `out` gets the narrow copy, and `squares`, (rows, SHARES), each
+    program's share of a row's sum of squares. Without: x and `squares` are those two, and
+    out = norm(x) @ weight.T + bias, through GELU unless that is None.
     """
     overlap.release(OVERLAP)
+    STRIDE: tl.constexpr = BLOCK_K * PARTS
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    DEPTH: tl.constexpr = (K + BLOCK_K * PARTS - 1) // (BLOCK_K * PARTS) * BLOCK_K
-    first = tl.program_id(2) * DEPTH if PARTS > 1 else 0
-    weight_rows = tl.minimum(n, N - 1)
-    tiles: tl.tuple = ()
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    k = tl.program_id(2) * BLOCK_K + tl.arange(0, BLOCK_K)
+    weight, x = weight + tl.minimum(n, N - 1) * K, x + m[None, :] * K
+    weights: tl.tuple = ()
     for i in tl.static_range(AHEAD):
-        tiles += (_load_tile(weight, weight_rows, first + i * BLOCK_K, K, PARTS, BLOCK_K, SPLIT, EVICT, False),)
-    b = tl.load(bias + n[:, None], n[:, None] < N)
+        weights += (_load_tile(weight, i * STRIDE + k[None, :], K, STRIDE),)
+    b = tl.load(bias + n, n < N, 0.0)
     if tl.program_id(2) == 0:
         overlap.prefetch_share(upcoming, ahead, OVERLAP)
     overlap.wait(OVERLAP)
 
-    at, inside = m[None, :] * N + n[:, None], n[:, None] < N
     inputs: tl.tuple = ()
     for i in tl.static_range(AHEAD):
-        inputs += (_load_tile(x, m, first + i * BLOCK_K, K, PARTS, BLOCK_K, SPLIT, "", True),)
+        inputs += (_load_tile(x, i * STRIDE + k[:, None], K, STRIDE),)
+    at = m[None, :] * N + n
     if stream is not None:
-        old = tl.load(stream + at, inside)
+        old = tl.load(stream + at, n < N, 0.0)
     else:
         shares = tl.load(squares + m[:, None] * SHARES + tl.arange(0, SHARES)[None, :])
-    if FENCE:
-        tl.debug_barrier()
-        held: tl.tuple = ()
-        for i in tl.static_range(AHEAD):
-            held += (tl.inline_asm_elementwise("", "=r,0", [inputs[i]], inputs[i].dtype, False, 2),)
-        inputs = held
-    acc = tl.zeros((SPLIT, BLOCK_N, BLOCK_M) if SPLIT > 1 else (BLOCK_N, BLOCK_M), tl.float32)
-    for i in tl.static_range(AHEAD):
-        if FENCE == 2 and i > 0:
-            acc = tl.fma(tl.dot(tiles[i], inputs[i], input_precision="ieee"), 1.0, acc)
-        else:
-            acc = tl.dot(tiles[i], inputs[i], acc, input_precision="ieee")
-    for start in range(AHEAD * BLOCK_K, DEPTH, BLOCK_K):
-        w = _load_tile(weight, weight_rows, first + start, K, PARTS, BLOCK_K, SPLIT, EVICT, False)
-        acc = tl.dot(
-            w, _load_tile(x, m, first + start, K, PARTS, BLOCK_K, SPLIT, "", True), acc, input_precision="ieee"
-        )
-    if SPLIT > 1:
-        acc = tl.sum(acc, 0)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    if AHEAD:
+        inputs = overlap.gather(inputs, OVERLAP)
+        for i in tl.static_range(AHEAD):  # with a plain sum, the compiler would chain the products end to end
+            acc = tl.fma(tl.dot(weights[i], inputs[i], input_precision="ieee"), 1.0, acc)
+    else:
+        for start in range(0, K, STRIDE):
+            w, a = _load_tile(weight, start + k[None, :], K, STRIDE), _load_tile(x, start + k[:, None], K, STRIDE)
+            acc = tl.dot(w, a, acc, input_precision="ieee")
 
     if PARTS > 1:
+        SIZE: tl.constexpr = BLOCK_N * BLOCK_M
         team = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        shared = partials + team * (PARTS * BLOCK_N * BLOCK_M)
-        shared += tl.arange(0, BLOCK_N)[:, None] + tl.arange(0, BLOCK_M)[None, :] * BLOCK_N
-        tl.store(shared + tl.program_id(2) * (BLOCK_N * BLOCK_M), acc)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + team, 1, sem="acq_rel") < PARTS - 1:
+        shared = (
+            partials + team * PARTS * SIZE + tl.arange(0, BLOCK_M)[None, :] * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        )
+        tl.store(shared + tl.program_id(2) * SIZE, acc)
+        if not teams.is_last(arrivals + team, PARTS):
             return
-        tl.store(arrivals + team, 0)
         acc = tl.load(shared, cache_modifier=".cg")
         for part in tl.static_range(1, PARTS):
-            acc += tl.load(shared + part * (BLOCK_N * BLOCK_M), cache_modifier=".cg")
+            acc += tl.load(shared + part * SIZE, cache_modifier=".cg")
 
     if stream is not None:
-        y = tl.where(inside, acc + b + old, 0.0)
-        tl.store(stream + at, y, inside)
-        tl.store(out + at, y * residual.NARROW_SCALE, inside)
+        y = tl.where(n < N, acc + b + old, 0.0)
+        tl.store(stream + at, y, n < N)
+        tl.store(out + at, y * residual.NARROW_SCALE, n < N)
         tl.store(squares + m * SHARES + tl.program_id(1), tl.sum(y * y, 0))
     else:
         y = acc * (tl.rsqrt(tl.sum(shares, 1) / K + eps) * (1 / residual.NARROW_SCALE))[None, :] + b
         if GELU is not None:
             y = gelu(y, GELU)[0]
-        tl.store(out + at, y, inside)
+        tl.store(out + at, y, n < N)

@@ -47,3 +47,15 @@ def prefetch_share(upcoming: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr)
         share = tl.cdiv(count, tl.num_programs(0) * tl.num_programs(1) * 128) * 128
         start = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * share
         prefetch(upcoming + start, tl.minimum(count - start, share), OVERLAP)
+
+
+@triton.jit
+def gather(tiles: tl.tuple, OVERLAP: tl.constexpr) -> tl.tuple:
+    """The same 16-bit tiles, all asked for before any is used. Otherwise each would make its own trip to L2."""
+    if OVERLAP:
+        tl.debug_barrier()
+        held: tl.tuple = ()
+        for i in tl.static_range(len(tiles)):
+            held += (tl.inline_asm_elementwise("", "=r,0", [tiles[i]], tiles[i].dtype, False, 2),)
+        tiles = held
+    return tiles

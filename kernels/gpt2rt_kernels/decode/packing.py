@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
 class Linear(NamedTuple):
     weight: Tensor  # [out, in]
     bias: Tensor
-    place: range  # the bytes of the tape that the two take
+    end: int  # where the two end on the tape, in bytes
 
 
 class Block(NamedTuple):
@@ -66,12 +66,12 @@ def pack(sizes: Sizes, read: Callable[[str], Tensor], tied: bool, dtype: torch.d
         return tape[start:end].view(dtype).view(tensor.shape).copy_(tensor)
 
     def linear(name: str, norm: str | None) -> Linear:
-        weight, bias, start = read(f"{name}.weight"), read(f"{name}.bias"), end
+        weight, bias = read(f"{name}.weight"), read(f"{name}.bias")
         if norm is None:  # it adds to the stream, whose mean nothing reads
             weight, bias = weight - weight.mean(0), bias - bias.mean()
         else:
             weight, bias = weight * read(f"{norm}.weight"), bias + (weight * read(f"{norm}.bias")).sum(1)
-        return Linear(append(weight, dtype), append(bias, dtype), range(start, end))
+        return Linear(append(weight, dtype), append(bias, dtype), end)
 
     blocks = [
         Block(

@@ -49,17 +49,18 @@ def _attention_kernel(
     t, d = tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK_D)[None, :]
     qkv += first.to(tl.int64) * (3 * WIDTH) + head * SIZE + t * (3 * WIDTH) + d
     cached = (slot.to(tl.int64) * HEADS + head) * length * SIZE + t * SIZE + d
-    own = (offset + t < count) & (d < SIZE)
+    in_head = d < SIZE  # noqa: SIM300
+    own = (offset + t < count) & in_head
     q = tl.load(qkv + offset * (3 * WIDTH), own, 0.0)
 
     y, peak, total = tl.zeros(q.shape, tl.float32), tl.full((TILE,), -1e30, tl.float32), tl.zeros((TILE,), tl.float32)
     for key in range(0, start, TILE):
-        inside = (key + t < start) & (d < SIZE)
+        inside = (key + t < start) & in_head
         k, v = tl.load(keys + cached + key * SIZE, inside, 0.0), tl.load(values + cached + key * SIZE, inside, 0.0)
         y, peak, total = _absorb(y, peak, total, q, k, v, key + t.T < start, scale)
     for key in range(0, offset, TILE):
         at = qkv + key * (3 * WIDTH)
-        k, v = tl.load(at + WIDTH, d < SIZE, 0.0), tl.load(at + 2 * WIDTH, d < SIZE, 0.0)
+        k, v = tl.load(at + WIDTH, in_head, 0.0), tl.load(at + 2 * WIDTH, in_head, 0.0)
         y, peak, total = _absorb(y, peak, total, q, k, v, None, scale)
     qkv += offset * (3 * WIDTH)
     k, v = tl.load(qkv + WIDTH, own, 0.0), tl.load(qkv + 2 * WIDTH, own, 0.0)

@@ -3,8 +3,9 @@
 Only LayerNorms read the stream, and they ignore its mean. So everything that is added to it is centred first (the
 weights once, as they are loaded), and a block's LayerNorm shrinks to one factor, rsqrt(mean(x^2) + eps).
 
-With few rows, many programs add to the same element. It is then an int64 in fixed point, because integer atomics give
-the same bits in any order. With many rows it is fp32, beside a copy in the weights' type for the tensor cores.
+With few rows, every head adds to the same elements. They are then int64 in fixed point, because integer atomics give
+the same bits in any order. With many rows the stream is fp32, beside a narrow copy, in the weights' type, for the
+tensor cores, and the sums of its squares.
 """
 
 import triton

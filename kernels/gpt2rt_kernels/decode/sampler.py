@@ -41,7 +41,7 @@ def _shortlist(listed: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gather(scores: tl.tensor, listed: tl.tensor, start: tl.tensor, count: tl.tensor, SCAN: tl.constexpr) -> tl.tensor:
+def _gather(scores: tl.tensor, listed: tl.tensor, start: tl.tensor, count: tl.tensor, SCAN: tl.constexpr) -> tl.tuple:
     """The tokens and scores of SCAN listed blocks."""
     i = start + tl.arange(0, SCAN)[:, None]
     tokens = tl.load(listed + i, i < count, 0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
@@ -84,7 +84,7 @@ def _bisect(
     high: tl.tensor,
     SCAN: tl.constexpr,
 ) -> tl.tensor:
-    """Raises the floor `low` until k values are left, or more that tie: of the listed scores if any, else of `peaks`."""
+    """Raises the floor `low` until k values are left, or more that tie: of the listed scores, or else of `peaks`."""
     low, high = _rank(low), _rank(high) + 1
     while high - low > 1:
         middle = (low + high) >> 1
@@ -138,14 +138,10 @@ def sample(
     BLOCKS: tl.constexpr = (VOCAB + BLOCK_V - 1) // BLOCK_V
     row, block = tl.program_id(0), tl.arange(0, BLOCK)
     record, inside = records + row * rows.WORDS, block < BLOCKS
-    position, remaining, step = (
-        tl.load(record + rows.POSITION),
-        tl.load(record + rows.REMAINING),
-        tl.load(record + rows.STEP),
-    )
+    position, remaining = tl.load(record + rows.POSITION), tl.load(record + rows.REMAINING)
     temperature, penalty = rows.load_float(record + rows.TEMPERATURE), rows.load_float(record + rows.PENALTY)
     top_k, top_p = tl.load(record + rows.TOP_K), rows.load_float(record + rows.TOP_P)
-    key = head.noise_key(record)
+    step, key = tl.load(record + rows.STEP), head.noise_key(record)
     scores, marks = scores + row * BLOCKS * BLOCK_V, marks + row * BLOCKS * BLOCK_V
     summary, listed = summary + row * head.FIELDS * BLOCKS + block, shortlists + row * BLOCKS
     overlap.wait(OVERLAP)

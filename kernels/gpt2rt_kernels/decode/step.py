@@ -4,6 +4,7 @@ A step takes no arguments and the host reads nothing from it. Tokens, positions 
 records, so the same launches serve every length, and a CUDA graph can replay them.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,167 +14,106 @@ from torch import Tensor
 
 from gpt2rt_kernels import launch
 from gpt2rt_kernels.decode import attention, gemv, head, linear, residual, rows, sampler, tiling
-from gpt2rt_kernels.decode.packing import Block, Linear, Model
+from gpt2rt_kernels.decode.packing import Linear, Model
+from gpt2rt_kernels.decode.tiling import Tiles
 from gpt2rt_kernels.launch import cdiv, power_of_two
 
 
 class Step:
-    """`cache` is (blocks, keys and values, slots, heads, length, head size). `batch` is one of `tiling.BATCHES`."""
+    """`cache` is (blocks, keys and values, slots, heads, length, head size). `batch` is one of `tiling.BATCHES`.
 
-    def __init__(self, model: Model, cache: Tensor, batch: int, tiles: Any = None) -> None:
-        self._model, self._batch = model, batch
-        self._tiles = tiles or tiling.choose(model, batch)
-        self._overlap = launch.gpu(cache.device).hopper and not cache.is_cpu
+    The caller fills `records` and `marks` (see `rows`), calls the step any number of times, and reads `chosen`.
+    """
+
+    def __init__(self, model: Model, cache: Tensor, batch: int) -> None:
+        self._model, self._batch, self._card = model, batch, launch.gpu(cache.device)
+        self._plan = tiling.choose(model, batch, self._card)
+        self._overlap = self._card.hopper and not cache.is_cpu
         self._launches: list[Callable[[], object]] = []
+        self._scratch: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._prefetched = 0  # bytes of the tape
 
-        sizes, height = model.sizes, max(batch, 8)  # the head's tiles are at least 8 rows high
+        sizes, self._height = model.sizes, max(batch, tiling.MIN_ROWS)
         self._blocks = cdiv(sizes.vocabulary, head.BLOCK_V.value)
-        self.records = self._zeros(height, rows.WORDS.value, dtype=torch.int32)
-        self.marks = self._zeros(height, self._blocks * head.BLOCK_V.value, dtype=torch.uint8)
+        self.records = self._zeros(self._height, rows.WORDS.value, dtype=torch.int32)
+        self.marks = self._zeros(self._height, self._blocks * head.BLOCK_V.value, dtype=torch.uint8)
         self.chosen = self._zeros(batch, rows.MAX_STEPS.value, 2, dtype=torch.int32)
-        self._qkv, self._mixed = self._zeros(batch, 3 * sizes.width), self._zeros(batch, sizes.width)
-        self._hidden = self._zeros(batch, sizes.hidden)
-        self._partials = self._zeros(2**22, dtype=torch.float32)
-        self._arrivals = self._zeros(2**14, dtype=torch.int32)
-        self._fetched = 0
-        self._shares = power_of_two(cdiv(sizes.width, 16))
-
-        self._sample(self._few_rows(cache) if self._tiles["few"] else self._many_rows(cache))
+        self._qkv, self._mixed, self._hidden = (
+            self._zeros(self._height, size) for size in (3 * sizes.width, sizes.width, sizes.hidden)
+        )
+        self._shares = power_of_two(cdiv(sizes.width, tiling.MIN_OUTPUTS))
+        self._choose_tokens(self._few_rows(cache) if self._plan.few_rows else self._many_rows(cache))
 
     def __call__(self) -> None:
         for run in self._launches:
             run()
 
     def _few_rows(self, cache: Tensor) -> Tensor:
-        """Three launches a block. Returns the stream."""
-        sizes, batch, t = self._model.sizes, self._batch, self._tiles
-        width, hidden = sizes.width, sizes.hidden
-        stream, spare = (self._zeros(batch, width, dtype=torch.int64) for _ in range(2))
+        """Four or five launches a block. Returns the stream."""
+        sizes, plan = self._model.sizes, self._plan
+        stream = self._zeros(self._batch, sizes.width, dtype=torch.int64)
         self._embed(stream, None, None)
-
-        def add(kernel: Any, name: str, outputs: int, inputs: int, *arguments: object) -> None:
-            piece = t[name]["PIECE"]
-            self._add(
-                kernel,
-                (cdiv(outputs, t[name]["BLOCK_N"]), batch),
-                *arguments,
-                PIECES=power_of_two(cdiv(inputs, piece)),
-                **t[name],
-            )
-
-        for i, (block, layer, scale) in enumerate(zip(self._model.blocks, cache, sizes.scales, strict=True)):
-            qkv, projection, up, down = block
-            add(
-                gemv.norm_linear,
-                "qkv",
-                3 * width,
-                width,
-                stream,
-                *qkv[:2],
-                self._qkv,
-                spare,
-                sizes.eps,
-                *self._ahead(projection),
-                3 * width,
-                width,
-                None,
-            )
-            if t["attend"]["BLOCK_N"]:
-                self._attend(layer, scale, stream, projection, i)
+        for block, layer, scale in zip(self._model.blocks, cache, sizes.scales, strict=True):
+            self._norm_linear(plan.qkv, stream, block.qkv, self._qkv, None)
+            if plan.projection is None:
+                self._attend(layer, scale, stream, block.projection)
             else:
-                self._attend(layer, scale, self._mixed, None, i)
-                add(
-                    gemv.project,
-                    "projection",
-                    width,
-                    width,
-                    self._mixed,
-                    *projection[:2],
-                    stream,
-                    *self._ahead(projection),
-                    width,
-                    width,
-                )
-            if t["mlp"]:
-                add(
-                    gemv.mlp,
-                    "mlp",
-                    max(hidden, width),
-                    width,
-                    stream,
-                    *up[:2],
-                    *down[:2],
-                    spare,
-                    sizes.eps,
-                    *self._ahead(down),
-                    width,
-                    hidden,
-                    sizes.gelu,
-                )
-                stream, spare = spare, stream
-            else:
-                add(
-                    gemv.norm_linear,
-                    "up",
-                    hidden,
-                    width,
-                    stream,
-                    *up[:2],
-                    self._hidden,
-                    None,
-                    sizes.eps,
-                    *self._ahead(up),
-                    hidden,
-                    width,
-                    sizes.gelu,
-                )
-                add(
-                    gemv.project,
-                    "down",
-                    width,
-                    hidden,
-                    self._hidden,
-                    *down[:2],
-                    stream,
-                    *self._ahead(down),
-                    width,
-                    hidden,
-                )
+                self._attend(layer, scale, self._mixed, None)
+                self._project(plan.projection, self._mixed, block.projection, stream)
+            self._norm_linear(plan.up, stream, block.up, self._hidden, sizes.gelu)
+            self._project(plan.down, self._hidden, block.down, stream)
         return stream
 
     def _many_rows(self, cache: Tensor) -> Tensor:
         """Five launches a block. Returns the stream."""
-        sizes = self._model.sizes
-        stream, narrow = self._zeros(self._batch, sizes.width, dtype=torch.float32), torch.zeros_like(self._mixed)
-        squares, after_attention, after_mlp = self._zeros(3, self._batch, self._shares, dtype=torch.float32)
+        sizes, plan = self._model.sizes, self._plan
+        assert plan.projection is not None
+        stream, narrow = self._zeros(self._height, sizes.width, dtype=torch.float32), torch.zeros_like(self._mixed)
+        # Each writer of the stream has its own sums of squares, so the shares that it does not fill stay zero.
+        squares, after_attention, after_mlp = self._zeros(3, self._height, self._shares, dtype=torch.float32)
         self._embed(stream, narrow, squares)
-        for i, (block, layer, scale) in enumerate(zip(self._model.blocks, cache, sizes.scales, strict=True)):
-            self._linear("qkv", narrow, block.qkv, self._qkv, squares)
-            self._attend(layer, scale, self._mixed, None, i)
-            self._linear("projection", self._mixed, block.projection, narrow, after_attention, stream=stream)
-            self._linear("up", narrow, block.up, self._hidden, after_attention, gelu=sizes.gelu)
-            self._linear("down", self._hidden, block.down, narrow, after_mlp, stream=stream)
+        for block, layer, scale in zip(self._model.blocks, cache, sizes.scales, strict=True):
+            self._linear(plan.qkv, narrow, block.qkv, self._qkv, squares)
+            self._attend(layer, scale, self._mixed, None)
+            self._linear(plan.projection, self._mixed, block.projection, narrow, after_attention, stream=stream)
+            self._linear(plan.up, narrow, block.up, self._hidden, after_attention, gelu=sizes.gelu)
+            self._linear(plan.down, self._hidden, block.down, narrow, after_mlp, stream=stream)
             squares = after_mlp
         return stream
 
+    def _choose_tokens(self, stream: Tensor) -> None:
+        model, plan, height, blocks = self._model, self._plan, self._height, self._blocks
+        width, vocabulary = model.sizes.width, model.sizes.vocabulary
+        normed = self._zeros(height, width, dtype=model.head.dtype)
+        scores = torch.zeros_like(self.marks, dtype=torch.float32)
+        summary = self._zeros(height, head.FIELDS.value, blocks, dtype=torch.float32)
+        shortlists = self._zeros(self._batch, blocks, dtype=torch.int32)
+
+        arguments = stream, model.gain, model.shift, normed, model.sizes.eps, width, power_of_two(width)
+        self._add(residual.final_norm, (self._batch,), *arguments)
+        tensors = normed, model.head, self.records, self.marks, scores, summary
+        self._add(head.head, (height // plan.head["BLOCK_M"], blocks), *tensors, vocabulary, width, **plan.head)
+        tensors = self.records, scores, summary, self.marks, shortlists, self.chosen
+        self._add(sampler.sample, (self._batch,), *tensors, vocabulary, power_of_two(blocks), **plan.sampler)
+
     def _embed(self, stream: Tensor, narrow: Tensor | None, squares: Tensor | None) -> None:
         model, width = self._model, self._model.sizes.width
-        arguments = (
-            self.records,
-            model.wte,
-            model.wpe,
-            stream,
-            narrow,
-            squares,
-            width,
-            self._shares,
-            power_of_two(width),
-        )
-        self._add(residual.embed, (self._batch,), *arguments, launch_pdl=False)
+        tensors = self.records, model.wte, model.wpe, stream, narrow, squares
+        self._add(residual.embed, (self._batch,), *tensors, width, self._shares, power_of_two(width), launch_pdl=False)
+
+    def _norm_linear(self, tiles: Tiles, stream: Tensor, layer: Linear, out: Tensor, gelu: str | None) -> None:
+        grid = cdiv(len(layer.weight), tiles["BLOCK_N"]), self._batch
+        arguments = stream, layer.weight, layer.bias, out, self._model.sizes.eps, *self._upcoming(layer)
+        self._add(gemv.norm_linear, grid, *arguments, *layer.weight.shape, gelu, **tiles)
+
+    def _project(self, tiles: Tiles, x: Tensor, layer: Linear, stream: Tensor) -> None:
+        grid = cdiv(len(layer.weight), tiles["BLOCK_N"]), self._batch
+        arguments = x, layer.weight, layer.bias, stream, *self._upcoming(layer)
+        self._add(gemv.project, grid, *arguments, *layer.weight.shape, **tiles)
 
     def _linear(
         self,
-        name: str,
+        tiles: Tiles,
         x: Tensor,
         layer: Linear,
         out: Tensor,
@@ -181,87 +121,39 @@ class Step:
         stream: Tensor | None = None,
         gelu: str | None = None,
     ) -> None:
-        tiles = dict(self._tiles[name])
-        tiles["AHEAD"] = min(tiles["AHEAD"], cdiv(x.shape[1], tiles["BLOCK_K"] * tiles["PARTS"]))
-        grid = self._batch // tiles["BLOCK_M"], cdiv(len(layer.weight), tiles["BLOCK_N"]), tiles["PARTS"]
-        tensors = x, layer.weight, layer.bias, out, stream, squares, self._partials, self._arrivals
+        grid = self._height // tiles["BLOCK_M"], cdiv(len(layer.weight), tiles["BLOCK_N"]), tiles["PARTS"]
+        teams = self._teams(grid, tiles["PARTS"] * tiles["BLOCK_M"] * tiles["BLOCK_N"])
+        arguments = x, layer.weight, layer.bias, out, stream, squares, *teams, self._model.sizes.eps
         self._add(
-            linear.linear,
-            grid,
-            *tensors,
-            self._model.sizes.eps,
-            *self._ahead(layer),
-            *layer.weight.shape,
-            self._shares,
-            gelu,
-            **tiles,
+            linear.linear, grid, *arguments, *self._upcoming(layer), *layer.weight.shape, self._shares, gelu, **tiles
         )
 
-    def _attend(self, layer: Tensor, scale: float, out: Tensor, projection: Linear | None, i: int) -> None:
-        tiles, (_, _, heads, length, size) = self._tiles["attend"], layer.shape
+    def _attend(self, layer: Tensor, scale: float, out: Tensor, projection: Linear | None) -> None:
+        tiles, (_, _, heads, length, size) = self._plan.attention, layer.shape
         parts = cdiv(heads * size, tiles["BLOCK_N"]) if projection else 1
-        tensors = (
-            self.records,
-            self._qkv,
-            *layer,
-            self._partials,
-            self._arrivals,
-            out,
-            *(projection[:2] if projection else (None, None)),
-        )
-        later = self._tiles["later"] if i + 1 < len(self._model.blocks) else 0
-        grid = heads * parts, self._batch, tiles["SPLITS"]
-        self._add(
-            attention.attend,
-            grid,
-            *tensors,
-            scale,
-            length,
-            self._tiles["own"],
-            later,
-            layer.numel(),
-            heads,
-            size,
-            power_of_two(size),
-            **tiles,
-        )
+        grid = heads * parts, self._batch, min(tiles["SPLITS"], cdiv(length, tiles["DEPTH"] * tiles["GROUPS"]))
+        resident = min(heads * self._batch, 8 * self._card.processors)
+        ahead = tiling.CACHE_LEAD // (resident * 2 * size * layer.itemsize)
+        teams = self._teams(grid, tiles["SPLITS"] * 2 * power_of_two(size))
+        weights = (projection.weight, projection.bias) if projection else (None, None)
+        arguments = self.records, self._qkv, *layer, *teams, out, *weights, scale, length, ahead
+        self._add(attention.attend, grid, *arguments, heads, size, power_of_two(size), **tiles)
 
-    def _sample(self, stream: Tensor) -> None:
-        model, batch, blocks, height = self._model, self._batch, self._blocks, len(self.records)
-        width, vocabulary = model.sizes.width, model.sizes.vocabulary
-        normed = self._zeros(height, width, dtype=model.head.dtype)
-        scores = self._zeros(*self.marks.shape, dtype=torch.float32)
-        summary = self._zeros(height, head.FIELDS.value, blocks, dtype=torch.float32)
-        shortlists = self._zeros(batch, blocks, dtype=torch.int32)
+    def _teams(self, grid: tuple[int, int, int], floats: int) -> tuple[Tensor, Tensor]:
+        """Room for the partial results of teams that lie along the grid's last axis, and their counters."""
+        shape = (math.prod(grid[:2]), floats) if grid[2] > 1 else (1, 1)
+        if shape not in self._scratch:
+            self._scratch[shape] = self._zeros(*shape, dtype=torch.float32), self._zeros(shape[0], dtype=torch.int32)
+        return self._scratch[shape]
 
-        self._add(
-            residual.final_norm,
-            (batch,),
-            stream,
-            model.gain,
-            model.shift,
-            normed,
-            model.sizes.eps,
-            width,
-            power_of_two(width),
-        )
-        tiles = self._tiles["head"]
-        tensors = normed, model.head, self.records, self.marks, scores, summary
-        self._add(head.head, (height // tiles["BLOCK_M"], blocks), *tensors, vocabulary, width, **tiles)
-        tensors = self.records, scores, summary, self.marks, shortlists, self.chosen
-        self._add(sampler.sample, (batch,), *tensors, vocabulary, power_of_two(blocks), **self._tiles["sample"])
+    def _upcoming(self, layer: Linear) -> tuple[Tensor, int]:
+        """The stretch of the tape that the kernel which reads `layer` asks L2 for, and its size."""
+        tape = self._model.tape
+        start = max(self._prefetched, layer.end) // 16 * 16
+        self._prefetched = min(layer.end + tiling.WEIGHTS_LEAD, len(tape))
+        return (tape[start:], self._prefetched - start) if start < self._prefetched else (tape, 0)
 
-    def _ahead(self, layer: Linear) -> tuple[Tensor, int]:
-        """The stretch of the tape that the kernel which reads `layer` should ask L2 for."""
-        tape, (near, far) = self._model.tape, self._tiles["lead"]
-        if not far:
-            return tape, 0
-        lead = near + (far - near) * layer.place.stop // self._model.blocks[-1].down.place.stop
-        start = min(max(self._fetched, layer.place.stop), len(tape)) // 128 * 128
-        self._fetched = min(layer.place.stop + lead, len(tape))
-        return tape[start:], max(self._fetched - start, 0)
-
-    def _add(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: Any) -> None:
+    def _add(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
         options = {"launch_pdl": self._overlap, "OVERLAP": self._overlap} | options
         self._launches.append(partial(kernel[grid], *arguments, **options))
 

@@ -1,43 +1,100 @@
-"""Tile sizes."""
+"""Which kernels a step uses and the sizes of their tiles, by the model's shape, the batch and the card.
 
-from typing import Any
+Nothing is tuned at run time and nothing depends on a length, so a first call does not stall and a longer text does
+not recompile. Cards other than Hopper get tiles that fit in 99 KB of shared memory.
+"""
 
-from gpt2rt_kernels import launch
+from typing import NamedTuple
+
 from gpt2rt_kernels.decode.packing import Model
-from gpt2rt_kernels.launch import power_of_two
+from gpt2rt_kernels.launch import Gpu, cdiv, power_of_two
 
-BATCHES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)
+BATCHES = (1, 2, 8, 16, 32, 64, 96, 128, 192, 256)  # a batch is padded to the next of these with idle rows
+MIN_ROWS, MIN_OUTPUTS = 8, 16  # of a tile on the tensor cores
+
+WEIGHTS_LEAD = 8 * 2**20  # bytes by which L2 is kept ahead of the running kernel
+CACHE_LEAD = 16 * 2**20  # bytes of keys and values that L2 is asked for at a time
+
+Tiles = dict[str, int]  # a kernel's compile-time sizes, and its launch options
 
 
-def choose(model: Model, batch: int, few: bool | None = None) -> dict[str, Any]:
-    sizes, tiny = model.sizes, model.tape.is_cpu
-    few = batch <= 4 if few is None else few
-    size = power_of_two(sizes.width // sizes.heads)
-    t: dict[str, Any] = {"few": few, "own": 256, "later": 0, "lead": (0, 0)}
-    e = {"EVICT": ""}
-    if few:
-        piece = min(256, power_of_two(sizes.width))
-        t["qkv"] = dict(PIECE=piece, BLOCK_N=128 if tiny else 8, num_warps=4, **e)
-        t["up"] = dict(t["qkv"])
-        t["projection"] = dict(PIECE=piece, BLOCK_N=128 if tiny else 4, num_warps=4, **e)
-        t["down"] = dict(PIECE=4 * piece, BLOCK_N=128 if tiny else 2, num_warps=4, **e)
-        t["mlp"] = dict(PIECE=piece, BLOCK_N=128 if tiny else 16, PACKED=0, num_warps=8, **e)
-        t["attend"] = dict(DEPTH=8, GROUPS=max(2048 // max(size, 64), 1), SPLITS=4, BLOCK_N=128, num_warps=8, **e)
+class Plan(NamedTuple):
+    few_rows: bool  # the products are those of `gemv`, not of `linear`
+    qkv: Tiles
+    attention: Tiles
+    projection: Tiles | None  # None where the attention kernel does it
+    up: Tiles
+    down: Tiles
+    head: Tiles
+    sampler: Tiles
+
+
+def choose(model: Model, batch: int, card: Gpu) -> Plan:
+    width, hidden, heads = model.sizes.width, model.sizes.hidden, model.sizes.heads
+    few_rows = batch < MIN_ROWS and width <= 2048 and hidden <= 8192  # a program's weights must fit its registers
+    ends = _head(model, batch), {"SCAN": 64, "num_warps": 16}
+    if not few_rows:
+        shapes = (3 * width, width), (width, width), (hidden, width), (width, hidden)
+        qkv, projection, up, down = (_linear(model, batch, *shape, card) for shape in shapes)
+        return Plan(False, qkv, _attention(model, batch, 0, card), projection, up, down, *ends)
+
+    # A warp takes a whole row of a wide product, and all four share a row of a narrow one.
+    qkv, up = (_gemv(model, outputs, width, 256, 4, card) for outputs in (3 * width, hidden))
+    projection, down = (_gemv(model, width, inputs, 1024, 1, card) for inputs in (width, hidden))
+    outputs = min(2**14 // _row_bytes(model), power_of_two(width))
+    if batch * heads * cdiv(width, outputs) <= 1.25 * card.processors:  # about one wave, though heads are repeated
+        return Plan(True, qkv, _attention(model, batch, outputs, card), None, up, down, *ends)
+    return Plan(True, qkv, _attention(model, batch, 0, card), projection, up, down, *ends)
+
+
+def _gemv(model: Model, outputs: int, inputs: int, piece: int, least: int, card: Gpu) -> Tiles:
+    """About three programs a multiprocessor, with at most 32 KB of weights each."""
+    padded = power_of_two(inputs)
+    rows = min(power_of_two(cdiv(outputs, 3 * card.processors)), 2**15 // (padded * model.dtype.itemsize))
+    return {"BLOCK_N": max(rows, least), "PIECES": cdiv(padded, piece), "PIECE": min(piece, padded), "num_warps": 4}
+
+
+def _linear(model: Model, batch: int, outputs: int, inputs: int, card: Gpu) -> Tiles:
+    narrow = model.dtype.itemsize == 2
+    if card.hopper and narrow and batch <= 32 and model.sizes.width <= 768 and inputs <= 3072:
+        # A program holds all its weights, and at most 72 KB, so two kernels can share a multiprocessor.
+        rows, parts = _rows(batch, 16), cdiv(inputs, 768)
+        columns = 32 if cdiv(outputs, 16) * cdiv(batch, rows) * parts > 2 * card.processors else 16
+        depth, ahead = 256, cdiv(inputs, 256 * parts)
     else:
-        for name in ("qkv", "projection", "up", "down"):
-            t[name] = dict(
-                BLOCK_M=min(batch, 32),
-                BLOCK_N=128 if tiny else 16,
-                BLOCK_K=64 if tiny else 256,
-                SPLIT=1,
-                AHEAD=3,
-                FENCE=0 if tiny else 2,
-                PARTS=1,
-                num_warps=4,
-                **e,
-            )
-        t["down"]["PARTS"] = 4
-        t["attend"] = dict(DEPTH=4, GROUPS=max(1024 // max(size, 64), 1), SPLITS=1, BLOCK_N=0, num_warps=4, **e)
-    t["head"] = dict(BLOCK_M=min(max(batch, 8), 32), BLOCK_K=64, PREFETCH=32, num_warps=4, num_stages=4, **e)
-    t["sample"] = dict(SCAN=4 if tiny else 64, num_warps=8)
-    return t
+        rows = _rows(batch, 64 if narrow else 32)
+        columns = 64 if cdiv(outputs, 32) * cdiv(batch, rows) > card.processors else 32
+        parts = max(min(card.processors // (cdiv(outputs, columns) * cdiv(batch, rows)), inputs // 512), 1)
+        depth, ahead = 32 if not narrow else 128 if card.hopper else 64, 0
+    return {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": depth, "PARTS": parts, "AHEAD": ahead, "num_stages": 4}
+
+
+def _attention(model: Model, batch: int, outputs: int, card: Gpu) -> Tiles:
+    """The fewer the programs, the more of the cache each holds. `outputs` is each one's share of the projection."""
+    programs = batch * model.sizes.heads * (cdiv(model.sizes.width, outputs) if outputs else 1)
+    warps, depth = (8, 8) if programs <= card.processors else (4, 8) if programs <= 3 * card.processors else (4, 4)
+    return {
+        "DEPTH": depth,
+        "GROUPS": max(warps * 32 * 16 // _row_bytes(model), 1),  # a thread loads 16 bytes of a key
+        "SPLITS": min(power_of_two(card.processors // programs + 1), 8),
+        "BLOCK_N": outputs,
+        "num_warps": warps,
+    }
+
+
+def _head(model: Model, batch: int) -> Tiles:
+    """Three programs fit a multiprocessor, so an H100 takes GPT-2's 393 blocks in one wave."""
+    narrow = model.dtype.itemsize == 2
+    rows, depth = _rows(batch, 64 if narrow else 16), 64 if narrow else 16
+    tiles = {"BLOCK_M": rows, "BLOCK_K": depth, "PREFETCH": 32, "num_stages": 4 if rows < 32 else 3}
+    return tiles | ({"num_warps": 4, "maxnreg": 168} if rows <= 32 else {"num_warps": 8})
+
+
+def _rows(batch: int, most: int) -> int:
+    """The largest power of two that divides the batch, within bounds."""
+    return min(max(batch & -batch, MIN_ROWS), most)
+
+
+def _row_bytes(model: Model) -> int:
+    """Of one head's key as a tile holds it, counted as at least a cache line."""
+    return max(power_of_two(model.sizes.width // model.sizes.heads) * model.dtype.itemsize, 128)
