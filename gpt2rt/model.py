@@ -6,6 +6,7 @@ update that the next norm has yet to add to it. Modules such as `nn.Linear` only
 
 import math
 import os
+import sys
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -171,6 +172,12 @@ class GPT2(nn.Module):
         from gpt2rt.engine import live
 
         return live.generate(self, input_ids, max_new_tokens=max_new_tokens, **options)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """`.to()` and its kin. The engine that `generate` keeps must not stay behind on the old device."""
+        if live := sys.modules.get("gpt2rt.engine.live"):
+            live.forget(self)
+        return super()._apply(*args, **kwargs)
 
     def forward(
         self,

@@ -177,6 +177,8 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # these gradients have no graph, so a derivative of them would silently lack terms
+            raise RuntimeError("the fused loss has no second derivatives (create_graph=True)")
         dx, d_weight = ctx.saved_tensors
         return dx * d_loss if ctx.needs[0] else None, d_weight * d_loss if ctx.needs[1] else None, None, None, None
 

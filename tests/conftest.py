@@ -7,11 +7,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from gpt2rt import hub
+from tests import interpreter
 from tests.checkpoints import AWKWARD, TINY, make_checkpoint
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
+    interpreter.enable()
 os.environ["GPT2RT_CACHE"] = ""  # no test writes packed weights to the user's cache
 
 settings.register_profile(

@@ -126,6 +126,12 @@ def test_logits_cannot_be_read_after_the_head_changes(model):
         _ = out.logits
 
 
+def test_second_derivatives_are_refused(tiny_folder, backend, device):
+    model, inputs = GPT2.from_pretrained(tiny_folder, backend=backend).to(device), ids(1, 3, device=device)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(model(inputs, labels=inputs).loss, model.wpe.weight, create_graph=True)
+
+
 def test_compiles_as_one_graph_for_every_length(tiny_folder, backend, device):
     model = GPT2.from_pretrained(tiny_folder, backend=backend, **NO_DROPOUT).to(device).train()
     del model.h[1:]

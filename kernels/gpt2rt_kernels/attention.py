@@ -393,6 +393,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        launch.refuse_second_derivatives()
         qkv, keys, values, *_ = tensors = ctx.saved_tensors
         if keys is None:
             gradients = qkv.new_empty(qkv.shape), None, None

@@ -236,6 +236,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        launch.refuse_second_derivatives()
         factors, dx, d_weight = ctx.saved_tensors
         return (
             None if dx is None else torch.mul(dx, (factors * d_loss)[:, None], out=torch.empty_like(dx)),

@@ -33,6 +33,12 @@ def dot_precision(dtype: torch.dtype) -> str:
     return "ieee" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
 
 
+def refuse_second_derivatives() -> None:
+    """For a backward pass. Its results have no graph, so a derivative of them would silently lack terms."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("gpt2rt's kernels have no second derivatives (create_graph=True)")
+
+
 def cdiv(size: int, block: int) -> int:
     return (size + block - 1) // block
 

@@ -242,6 +242,7 @@ class _AddLayerNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_normed: Tensor, d_stream: Tensor | None) -> tuple[Tensor | None, ...]:
+        launch.refuse_second_derivatives()
         return *norm_backward(ctx, d_normed, d_stream, *ctx.saved_tensors), None, None, None
 
 

@@ -255,6 +255,7 @@ class _LayerNormGelu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_stream: Tensor | None) -> tuple[Tensor | None, ...]:
+        launch.refuse_second_derivatives()
         normed, hidden, slope, matrix, out_matrix, *norm = ctx.saved_tensors
         needs_weight, needs_bias, needs_out_weight, needs_out_bias = ctx.needs_input_grad[4:8]
         d_out = d_out.contiguous()

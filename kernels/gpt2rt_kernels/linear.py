@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2rt_kernels import matmul
+from gpt2rt_kernels import launch, matmul
 from gpt2rt_kernels.launch import launcher
 from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
 from gpt2rt_kernels.parameters import cast, gradient_from_product, gradient_from_sum
@@ -59,6 +59,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        launch.refuse_second_derivatives()
         x, matrix = ctx.saved_tensors
         d_out = d_out.to(matrix.dtype).contiguous()
         return (
