@@ -3,6 +3,8 @@
 The peer is the reference in CUDA graphs, uncompiled, since Inductor takes a minute to tune each shape.
 """
 
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +22,16 @@ SAMPLINGS = {
     "top-k 1,000": {"top_k": 1000},
     "no cut": {},
 }
+FIRST_TOKEN = """
+import sys, time
+from gpt2rt.bench import Inputs
+from gpt2rt.engine import Engine, devices
+inputs = Inputs(model=sys.argv[1], device=sys.argv[2], random_weights=True)
+engine = Engine(devices.choose_runner(inputs.device, "fp16")(inputs.config, inputs.tensors, ()))
+start = time.perf_counter()
+next(engine.stream_tokens(inputs.tokens(1, 128).tolist(), 128))
+print(time.perf_counter() - start)
+"""
 
 
 def workloads(inputs):
@@ -57,3 +69,14 @@ def check_sampled(generation, answer, expected):
 
 def test_gpu_decoding(contest):
     contest()
+
+
+def test_first_token(benchmark, inputs):
+    """Whole fresh processes are timed. Each also reports the seconds from its weights being loaded to a token."""
+
+    def run():
+        return float(subprocess.check_output([sys.executable, "-c", FIRST_TOKEN, inputs.model, inputs.device]))
+
+    benchmark.extra_info["first_run"] = run()  # fills Triton's cache
+    benchmark.extra_info["first_token"] = benchmark.pedantic(run)
+    print(benchmark.extra_info)

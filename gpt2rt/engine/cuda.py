@@ -72,6 +72,7 @@ class CudaRunner:
             self._final = self._model.head.new_empty(self.max_prefill, config.n_embd)  # what a prefill leaves to score
         if self._stream is not None:
             self._stream.synchronize()  # from here on the caller may change or free its tensors
+        self._cache: Any = None
         self._forget_cache()
 
     def reserve(self, slots: int, length: int) -> None:
@@ -159,7 +160,7 @@ class CudaRunner:
         """Also all that holds its address."""
         if self._stream is not None:
             self._stream.synchronize()
-        self._cache: Any = None
+        self._cache = None
         self._graphs = Graphs(self.device)
         self._prefills: dict[int, Prefill] = {}
         self._steps: dict[int, Step] = {}

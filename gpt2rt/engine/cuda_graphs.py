@@ -13,9 +13,6 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
-    def __len__(self) -> int:
-        return len(self._graphs)
-
     def run(self, key: Hashable, work: Callable[[], None]) -> None:
         """`work` must launch the same kernels on the same buffers whenever it comes with this key."""
         if graph := self._graphs.get(key):

@@ -11,7 +11,8 @@ the last to finish merges their results. Programs with no tile leave at once, so
 import triton
 import triton.language as tl
 
-from gpt2rt_kernels.decode import overlap, residual, rows, teams
+from gpt2rt_kernels.decode import overlap, residual, teams
+from gpt2rt_kernels.decode.rows import POSITION, SLOT, WORDS
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that differences are too
@@ -85,7 +86,7 @@ def attend(
     WIDTH: tl.constexpr = HEADS * SIZE
     TILE: tl.constexpr = DEPTH * GROUPS
     head, part, row, split = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.program_id(1), tl.program_id(2)
-    count, slot = tl.load(records + row * rows.WORDS + rows.POSITION), tl.load(records + row * rows.WORDS + rows.SLOT)
+    count, slot = tl.load(records + row * WORDS + POSITION), tl.load(records + row * WORDS + SLOT)
     splits = tl.where(count > 2 * TILE, tl.minimum(tl.cdiv(count, TILE), SPLITS), 1)  # merging costs more than a tile
     if split >= splits:
         return

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from gpt2rt_kernels.decode import overlap, rows
+from gpt2rt_kernels.decode.rows import PENALTY, POSITION, SEED, SEEN, TEMPERATURE, WORDS
 
 BLOCK_V = tl.constexpr(128)
 
@@ -27,9 +28,9 @@ FIELDS = tl.constexpr(6)
 @triton.jit
 def noise_key(record: tl.tensor) -> tl.tensor:
     """SplitMix64 of the row's seed and the position of the token to choose."""
-    low, high = tl.load(record + rows.SEED).to(tl.uint32), tl.load(record + rows.SEED + 1).to(tl.uint32)
+    low, high = tl.load(record + SEED).to(tl.uint32), tl.load(record + SEED + 1).to(tl.uint32)
     z = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
-    z += (tl.load(record + rows.POSITION) + 2).to(tl.uint64) * 0x9E3779B97F4A7C15
+    z += (tl.load(record + POSITION) + 2).to(tl.uint64) * 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
     return z ^ (z >> 31)
@@ -81,9 +82,9 @@ def head(
     token = block * BLOCK_V + place[:, None]
     weight += block.to(tl.int64) * BLOCK_V * WIDTH
     overlap.prefetch(weight, tl.minimum(VOCAB - block * BLOCK_V, PREFETCH) * WIDTH, OVERLAP)
-    record = records + m * rows.WORDS
-    temperature, penalty = rows.load_float(record + rows.TEMPERATURE), rows.load_float(record + rows.PENALTY)
-    key, live = noise_key(record), tl.load(record + rows.POSITION) >= 0
+    record = records + m * WORDS
+    temperature, penalty = rows.load_float(record + TEMPERATURE), rows.load_float(record + PENALTY)
+    key, live = noise_key(record), tl.load(record + POSITION) >= 0
     plain = tl.max((live & ((temperature > 0) | (penalty != 1))).to(tl.int32)) == 0
     overlap.wait(OVERLAP)
 
@@ -107,7 +108,7 @@ def head(
         _store_bid(summary, logits, bid, live, BLOCKS)
     else:
         at, penalty = m[None, :] * (BLOCKS * BLOCK_V) + token, tl.where(live, penalty, 1.0)
-        repeated = (tl.load(marks + at, penalty[None, :] != 1, 0) & rows.SEEN) != 0
+        repeated = (tl.load(marks + at, penalty[None, :] != 1, 0) & SEEN) != 0
         s = logits * tl.where(repeated, tl.where(logits < 0, penalty[None, :], 1 / penalty[None, :]), 1.0)
         tl.store(scores + at, s, live[None, :])
         peak, sharpness = tl.max(s, 0), 1 / tl.where(temperature > 0, temperature, 1.0)

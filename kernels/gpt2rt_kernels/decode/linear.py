@@ -9,7 +9,8 @@ A product with few outputs and a long sum is cut into PARTS, to fill the GPU. Th
 import triton
 import triton.language as tl
 
-from gpt2rt_kernels.decode import overlap, residual, teams
+from gpt2rt_kernels.decode import overlap, teams
+from gpt2rt_kernels.decode.residual import NARROW_SCALE
 from gpt2rt_kernels.layer_norm_gelu import gelu
 
 
@@ -96,10 +97,10 @@ def linear(
     if stream is not None:
         y = tl.where(n < N, acc + b + old, 0.0)
         tl.store(stream + at, y, n < N)
-        tl.store(out + at, y * residual.NARROW_SCALE, n < N)
+        tl.store(out + at, y * NARROW_SCALE, n < N)
         tl.store(squares + m * SHARES + tl.program_id(1), tl.sum(y * y, 0))
     else:
-        y = acc * (tl.rsqrt(tl.sum(shares, 1) / K + eps) * (1 / residual.NARROW_SCALE))[None, :] + b
+        y = acc * (tl.rsqrt(tl.sum(shares, 1) / K + eps) * (1 / NARROW_SCALE))[None, :] + b
         if GELU is not None:
             y = gelu(y, GELU)[0]
         tl.store(out + at, y, n < N)

@@ -49,7 +49,7 @@ def _attention_kernel(
     t, d = tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK_D)[None, :]
     qkv += first.to(tl.int64) * (3 * WIDTH) + head * SIZE + t * (3 * WIDTH) + d
     cached = (slot.to(tl.int64) * HEADS + head) * length * SIZE + t * SIZE + d
-    in_head = d < SIZE  # noqa: SIM300
+    in_head = d < SIZE
     own = (offset + t < count) & in_head
     q = tl.load(qkv + offset * (3 * WIDTH), own, 0.0)
 
@@ -64,7 +64,7 @@ def _attention_kernel(
         y, peak, total = _absorb(y, peak, total, q, k, v, None, scale)
     qkv += offset * (3 * WIDTH)
     k, v = tl.load(qkv + WIDTH, own, 0.0), tl.load(qkv + 2 * WIDTH, own, 0.0)
-    y, peak, total = _absorb(y, peak, total, q, k, v, t.T <= t, scale)
+    y, peak, total = _absorb(y, peak, total, q, k, v, t >= t.T, scale)
 
     tl.store(keys + cached + (start + offset) * SIZE, k, own)
     tl.store(values + cached + (start + offset) * SIZE, v, own)
@@ -132,8 +132,19 @@ class Prefill:
 
     def _attend(self, qkv: Tensor, layer: Tensor, table: Tensor, scale: float) -> Tensor:
         _, _, heads, length, size = layer.shape
-        out = qkv.new_empty(len(qkv), heads * size)
+        out, warps = qkv.new_empty(len(qkv), heads * size), 8 if qkv.dtype == torch.float32 else 4
         _attention_kernel[(heads, self._tiles)](
-            table, qkv, *layer, out, scale, length, heads, size, self._block_d, self._tile, num_stages=2
+            table,
+            qkv,
+            *layer,
+            out,
+            scale,
+            length,
+            heads,
+            size,
+            self._block_d,
+            self._tile,
+            num_warps=warps,
+            num_stages=2,
         )
         return out

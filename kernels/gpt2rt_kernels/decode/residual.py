@@ -11,7 +11,8 @@ tensor cores, and the sums of its squares.
 import triton
 import triton.language as tl
 
-from gpt2rt_kernels.decode import overlap, rows
+from gpt2rt_kernels.decode import overlap
+from gpt2rt_kernels.decode.rows import POSITION, TOKEN, WORDS
 
 _ONE = tl.constexpr(2.0**32)  # in fixed point, which then spans 2e9 in steps of 2e-10
 _LIMIT = tl.constexpr(2.0**20)  # on the stream in fixed point. GPT-2's reaches 3,000
@@ -48,8 +49,8 @@ def embed(
     """
     overlap.release(OVERLAP)
     row, k = tl.program_id(0), tl.arange(0, BLOCK)
-    record = records + row * rows.WORDS
-    token, position = tl.load(record + rows.TOKEN).to(tl.int64), tl.maximum(tl.load(record + rows.POSITION), 0)
+    record = records + row * WORDS
+    token, position = tl.load(record + TOKEN).to(tl.int64), tl.maximum(tl.load(record + POSITION), 0)
     x = tl.load(wte + token * WIDTH + k, k < WIDTH, 0.0).to(tl.float32)
     x += tl.load(wpe + position.to(tl.int64) * WIDTH + k, k < WIDTH, 0.0)
     x = tl.where(k < WIDTH, x - tl.sum(x) / WIDTH, 0.0)

@@ -1,4 +1,7 @@
-"""What the device knows of each sequence in a batch: one record of 32-bit words, which the sampler advances."""
+"""What the device knows of each sequence in a batch: one record of 32-bit words, which the sampler advances.
+
+Kernels import these constants by name. Triton's cache does not notice a change to one that is read as `rows.NAME`.
+"""
 
 import numpy as np
 import triton

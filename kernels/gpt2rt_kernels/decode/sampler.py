@@ -13,7 +13,21 @@ import triton
 import triton.language as tl
 
 from gpt2rt_kernels.decode import head, overlap, rows
-from gpt2rt_kernels.decode.head import BLOCK_V
+from gpt2rt_kernels.decode.head import BID, BIDDER, BLOCK_V, FIELDS, LOGIT_MASS, LOGIT_PEAK, MASS, PEAK
+from gpt2rt_kernels.decode.rows import (
+    MAX_STEPS,
+    PENALTY,
+    POSITION,
+    REMAINING,
+    SEEN,
+    STEP,
+    STOP,
+    TEMPERATURE,
+    TOKEN,
+    TOP_K,
+    TOP_P,
+    WORDS,
+)
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # a floor that only the padding is under
 
@@ -137,27 +151,27 @@ def sample(
     """Writes the token and the bits of its log-probability to `chosen`, (rows, MAX_STEPS, 2). One program a row."""
     BLOCKS: tl.constexpr = (VOCAB + BLOCK_V - 1) // BLOCK_V
     row, block = tl.program_id(0), tl.arange(0, BLOCK)
-    record, inside = records + row * rows.WORDS, block < BLOCKS
-    position, remaining = tl.load(record + rows.POSITION), tl.load(record + rows.REMAINING)
-    temperature, penalty = rows.load_float(record + rows.TEMPERATURE), rows.load_float(record + rows.PENALTY)
-    top_k, top_p = tl.load(record + rows.TOP_K), rows.load_float(record + rows.TOP_P)
-    step, key = tl.load(record + rows.STEP), head.noise_key(record)
+    record, inside = records + row * WORDS, block < BLOCKS
+    position, remaining = tl.load(record + POSITION), tl.load(record + REMAINING)
+    temperature, penalty = rows.load_float(record + TEMPERATURE), rows.load_float(record + PENALTY)
+    top_k, top_p = tl.load(record + TOP_K), rows.load_float(record + TOP_P)
+    step, key = tl.load(record + STEP), head.noise_key(record)
     scores, marks = scores + row * BLOCKS * BLOCK_V, marks + row * BLOCKS * BLOCK_V
-    summary, listed = summary + row * head.FIELDS * BLOCKS + block, shortlists + row * BLOCKS
+    summary, listed = summary + row * FIELDS * BLOCKS + block, shortlists + row * BLOCKS
     overlap.wait(OVERLAP)
     if position < 0:
         return
 
-    logit_peaks = tl.load(summary + head.LOGIT_PEAK * BLOCKS, inside, -float("inf"))
-    logit_masses = tl.load(summary + head.LOGIT_MASS * BLOCKS, inside, 0.0)
-    bids = tl.load(summary + head.BID * BLOCKS, inside, -float("inf"))
-    bidders = block * BLOCK_V + tl.load(summary + head.BIDDER * BLOCKS, inside, 0.0).to(tl.int32)
+    logit_peaks = tl.load(summary + LOGIT_PEAK * BLOCKS, inside, -float("inf"))
+    logit_masses = tl.load(summary + LOGIT_MASS * BLOCKS, inside, 0.0)
+    bids = tl.load(summary + BID * BLOCKS, inside, -float("inf"))
+    bidders = block * BLOCK_V + tl.load(summary + BIDDER * BLOCKS, inside, 0.0).to(tl.int32)
     token = tl.min(tl.where(bids == tl.max(bids), bidders, VOCAB - 1))
     token = tl.minimum(token, VOCAB - 1)  # even if the model gave NaN
 
     if (temperature > 0) & ((top_k > 0) | (top_p < 1)):
-        peaks = tl.load(summary + head.PEAK * BLOCKS, inside, -float("inf"))
-        masses = tl.load(summary + head.MASS * BLOCKS, inside, 0.0)
+        peaks = tl.load(summary + PEAK * BLOCKS, inside, -float("inf"))
+        masses = tl.load(summary + MASS * BLOCKS, inside, 0.0)
         bidder_scores = tl.load(scores + bidders, inside, -float("inf"))
         peak, floor = tl.max(peaks), tl.full((), _LOWEST, tl.float32)
         total = tl.sum(masses * tl.exp((peaks - peak) / temperature))
@@ -179,14 +193,14 @@ def sample(
 
     logit_peak, mark = tl.max(logit_peaks), tl.load(marks + token)
     logit = tl.load(scores + token, (temperature > 0) | (penalty != 1), logit_peak)
-    logit *= tl.where((mark & rows.SEEN) != 0, tl.where(logit < 0, 1 / penalty, penalty), 1.0)
+    logit *= tl.where((mark & SEEN) != 0, tl.where(logit < 0, 1 / penalty, penalty), 1.0)
     logprob = logit - logit_peak - tl.log(tl.sum(logit_masses * tl.exp(logit_peaks - logit_peak)))
-    chosen += (row * rows.MAX_STEPS + step) * 2
+    chosen += (row * MAX_STEPS + step) * 2
     tl.debug_barrier()  # every thread has read what one of them now overwrites
     tl.store(chosen, token)
     tl.store(chosen + 1, logprob.to(tl.int32, bitcast=True))
-    tl.store(marks + token, mark | rows.SEEN, penalty != 1)
-    tl.store(record + rows.TOKEN, token)
-    tl.store(record + rows.POSITION, tl.where((remaining == 1) | ((mark & rows.STOP) != 0), -1, position + 1))
-    tl.store(record + rows.REMAINING, remaining - 1)
-    tl.store(record + rows.STEP, step + 1)
+    tl.store(marks + token, mark | SEEN, penalty != 1)
+    tl.store(record + TOKEN, token)
+    tl.store(record + POSITION, tl.where((remaining == 1) | ((mark & STOP) != 0), -1, position + 1))
+    tl.store(record + REMAINING, remaining - 1)
+    tl.store(record + STEP, step + 1)

@@ -17,6 +17,7 @@ from tests.kernels.compare import launches
 from tests.tolerance import assert_close
 
 ONE_HEAD = replace(TINY, n_layer=1, n_head=1, n_embd=24, n_inner=16, n_positions=1400, vocab_size=100)
+ANY_TOKEN = Sampling(1e9)  # the likeliest one's log-probability is near 0, and says little about the logits
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def step(device, monkeypatch):
         before = cache.cpu().double()
 
         rows = [
-            Row(slot, [slot + 1] * (n + 1), 1, Sampling(), 0, frozenset())
+            Row(slot, [slot + 1] * (n + 1), 1, ANY_TOKEN, slot, frozenset())
             for slot, n in zip(slots, lengths, strict=True)
         ]
         with launches() as names:
