@@ -17,6 +17,7 @@ Exponents are in base 2 throughout.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,7 +29,8 @@ from gpt2rt_kernels.parameters import cast, gradient_from_scaled, write_product
 from gpt2rt_kernels.tiles import store_tile, tiled
 
 CHUNK_BYTES = 2**30  # of E
-_TILING = Tiling(128, 256, 64, 8, 3, 1)
+_TILING = Tiling(128, 256, 64, 8, 3, resident=1, parts=2)
+_ROWS = 8  # for each program of the kernels that go once over x
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _IGNORED = tl.constexpr(-100)
 _HEADROOM = tl.constexpr(58.0)  # how far, in bits, the log-sum-exp may lie above the anchor
@@ -72,11 +74,10 @@ def _exp_logits_kernel(
     labels: tl.tensor,
     anchors: tl.tensor,
     exp_tiles: tl.tensor_descriptor,
-    tile_lse: tl.tensor,
+    part_lse: tl.tensor,
     again: tl.tensor,
-    PARTS: tl.constexpr,
 ) -> None:
-    """E, and the log-sum-exp of each row of each tile, both without the label's column. Either may be left out.
+    """E, and the log-sum-exp of each row of each slice, both without the label's column. Either may be left out.
 
     With `again`, it does nothing unless that flag is set.
     """
@@ -84,35 +85,35 @@ def _exp_logits_kernel(
     if again is not None:
         tiles *= tl.load(again)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        parts = matmul.split(multiply(x_tiles, weight_tiles, tile, n_rows, product), PARTS)
+        parts = multiply(x_tiles, weight_tiles, tile, n_rows, product)
         row, column = tile_corner(tile, n_rows, product)
         rows = row + tl.arange(0, product.rows)
         label = tl.load(labels + rows, rows < n_rows, 0).to(tl.int32)
         anchor = tl.load(anchors + rows, rows < n_rows, 0.0)
-        for part in tl.static_range(PARTS):
-            first = column + part * (product.columns // PARTS)
-            columns = tl.arange(0, product.columns // PARTS)[None, :]
+        for part in tl.static_range(product.parts):
+            first = column + part * parts[0].shape[1]
+            columns = tl.arange(0, parts[0].shape[1])[None, :]
             rival = (columns != (label - first)[:, None]) & (columns < -first + product.outputs)
             scores = tl.where(rival, parts[part], float("-inf"))
             peak = tl.maximum(tl.max(scores, 1) * _LOG2_E, -1e30)
             weights = tl.exp2(scores * _LOG2_E - peak[:, None])
-            if tile_lse is not None:
-                at = tl.cast(first // (product.columns // PARTS), tl.int64) * n_rows + rows
-                tl.store(tile_lse + at, peak + tl.log2(tl.sum(weights, 1)), rows < n_rows)
+            if part_lse is not None:
+                at = tl.cast(first // parts[0].shape[1], tl.int64) * n_rows + rows
+                tl.store(part_lse + at, peak + tl.log2(tl.sum(weights, 1)), rows < n_rows)
             if exp_tiles is not None:
                 store_tile(exp_tiles, (row, first), n_rows, weights * tl.exp2(peak - anchor)[:, None])
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def _loss_kernel(
-    tile_lse: tl.tensor,
+    part_lse: tl.tensor,
     anchors: tl.tensor,
     losses: tl.tensor,
     factors: tl.tensor,
     label_entries: tl.tensor,
     again: tl.tensor,
     n_rows: int,
-    TILES: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     NARROW: tl.constexpr,
@@ -123,9 +124,9 @@ def _loss_kernel(
     counted = own != float("inf")
     own = tl.where(counted, own, 0.0)
     peak, rivals = own, tl.zeros((ROWS,), tl.float32)
-    for first in range(0, TILES, DEPTH):
-        tiles = first + tl.arange(0, DEPTH)[:, None]
-        part = tl.load(tile_lse + tiles.to(tl.int64) * n_rows + rows, (tiles < TILES) & counted, float("-inf"))
+    for first in range(0, PARTS, DEPTH):
+        parts = first + tl.arange(0, DEPTH)[:, None]
+        part = tl.load(part_lse + parts.to(tl.int64) * n_rows + rows, (parts < PARTS) & counted, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(part, 0))
         peak, rivals = new_peak, rivals * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(part - new_peak), 0)
     total = rivals + tl.exp2(own - peak)
@@ -167,9 +168,6 @@ def _finish_kernel(
         tl.store(scaled + at, tl.load(x + at, inside) * factor, inside)
 
 
-PARTS = {"head": 2}
-
-
 @launcher("losses", "factors", "dx", "d_weight")
 def _write_losses(
     x: Tensor,
@@ -180,45 +178,46 @@ def _write_losses(
     dx: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:
-    """`dx` is left without its factors."""
+    """`dx` is left without its factors, and `d_weight` has a row for each token of the padded vocabulary."""
     (vocabulary, width), narrow = weight.shape, x.dtype == torch.float16
-    tiling = matmul.choose_tiling(x, weight, _TILING)
-    part = tiling.columns // PARTS["head"]
-    tiles = cdiv(vocabulary, tiling.columns) * PARTS["head"]
-    row_bytes = tiles * part * x.element_size()
-    chunk = max(launch.power_of_two(CHUNK_BYTES // row_bytes + 1) // 2, tiling.rows)
     gradients = dx is not None or d_weight is not None
+    tiling = matmul.choose_tiling(x, weight, _TILING)
+    tiles = cdiv(vocabulary, tiling.columns)
+    stride, parts = tiles * tiling.columns, tiles * tiling.parts
+    chunk = max(launch.power_of_two(CHUNK_BYTES // (stride * x.element_size()) + 1) // 2, tiling.rows)
 
     anchors, label_entries = torch.empty_like(losses), torch.empty_like(losses)
-    _label_logit_kernel[(cdiv(len(x), 8),)](
-        x, weight, labels, anchors, len(x), *weight.stride(), vocabulary, width, 8, 256
-    )
+    sizes = vocabulary, width, _ROWS, 256
+    _label_logit_kernel[(cdiv(len(x), _ROWS),)](x, weight, labels, anchors, len(x), *weight.stride(), *sizes)
     flags = torch.zeros(cdiv(len(x), chunk), 4, dtype=torch.int32, device=x.device)  # each on a 16-byte boundary
-    tile_lse = losses.new_empty(tiles, min(chunk, len(x)))
-    buffer = x.new_empty(min(chunk, len(x)) * gradients, tiles * part)
+    part_lse = losses.new_empty(parts, min(chunk, len(x)))
+    buffer = x.new_empty(min(chunk, len(x)) * gradients, stride)
+    padded_weight = weight if dx is None else F.pad(weight, (0, 0, 0, _padded(vocabulary) - vocabulary))
 
     for start, again in zip(range(0, len(x), chunk), flags, strict=True):
-        rows = slice(start, start + chunk)
-        inputs, n_rows = x[rows], min(chunk, len(x) - start)
-        exp_logits = buffer[:n_rows]
-        exp_tiles = tiled(exp_logits, tiling.rows, part) if gradients else None
-        operands = _exp_logits_kernel, tiling, inputs, weight, labels[rows], anchors[rows]
+        rows, n_rows = slice(start, start + chunk), min(chunk, len(x) - start)
+        exp_logits = buffer[:n_rows, : _padded(vocabulary)]
+        exp_tiles = tiled(exp_logits, *tiling.part) if gradients else None
+        product = _exp_logits_kernel, tiling, x[rows], weight, labels[rows], anchors[rows]
 
-        matmul.run(*operands, None if narrow else exp_tiles, tile_lse, None, PARTS["head"])
+        matmul.run(*product, None if narrow else exp_tiles, part_lse, None)
         results = anchors[rows], losses[rows], factors[rows], label_entries[rows], again
-        _loss_kernel[(cdiv(n_rows, 32),)](tile_lse, *results, n_rows, tiles, 32, 128, narrow, num_warps=8)
+        _loss_kernel[(cdiv(n_rows, 32),)](part_lse, *results, n_rows, parts, 32, 128, narrow, num_warps=8)
         if not gradients:
             continue
-        matmul.run(*operands, exp_tiles, None, None if narrow else again, PARTS["head"])
-        scaled = torch.empty_like(inputs)
-        _finish_kernel[(cdiv(n_rows, 8),)](
-            *(exp_logits, labels[rows], label_entries[rows], factors[rows], inputs, scaled),
-            *(n_rows, buffer.stride(0), vocabulary, width, 8, 256),
-        )
+        matmul.run(*product, exp_tiles, None, None if narrow else again)
+        scaled = torch.empty_like(x[rows])
+        tensors = exp_logits, labels[rows], label_entries[rows], factors[rows], x[rows], scaled
+        _finish_kernel[(cdiv(n_rows, _ROWS),)](*tensors, n_rows, stride, *sizes)
         if dx is not None:
-            write_product(dx[rows], exp_logits[:, :vocabulary], weight, False)
+            write_product(dx[rows], exp_logits, padded_weight, accumulate=False)
         if d_weight is not None:
-            write_product(d_weight, exp_logits[:, :vocabulary].T, scaled, start > 0)
+            write_product(d_weight, exp_logits.T, scaled, accumulate=start > 0)
+
+
+def _padded(vocabulary: int) -> int:
+    """cuBLAS keeps its fast kernels for aligned sizes, which 50,257 is not. E is zero in the added columns."""
+    return cdiv(vocabulary, 64) * 64
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -228,7 +227,8 @@ class _SummedLoss(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, training: bool) -> Tensor:
         losses, factors = (x.new_empty(x.shape[0], dtype=torch.float32) for _ in range(2))
         dx = torch.empty_like(x) if training and x.requires_grad else None
-        d_weight = x.new_empty(weight.shape, dtype=torch.float32) if training and weight.requires_grad else None
+        shape = _padded(len(weight)), weight.shape[1]
+        d_weight = x.new_empty(shape, dtype=torch.float32) if training and weight.requires_grad else None
         _write_losses(x, cast(weight, x.dtype), labels, losses, factors, dx, d_weight)
         ctx.save_for_backward(factors, dx, d_weight)
         ctx.weight = weight
@@ -240,7 +240,7 @@ class _SummedLoss(torch.autograd.Function):
         factors, dx, d_weight = ctx.saved_tensors
         return (
             None if dx is None else torch.mul(dx, (factors * d_loss)[:, None], out=torch.empty_like(dx)),
-            None if d_weight is None else gradient_from_scaled(ctx.weight, d_weight, d_loss),
+            None if d_weight is None else gradient_from_scaled(ctx.weight, d_weight[: len(ctx.weight)], d_loss),
             None,
             None,
         )

@@ -21,13 +21,13 @@ from gpt2rt_kernels import launch, matmul
 from gpt2rt_kernels.launch import cdiv, launcher
 from gpt2rt_kernels.layer_norm import load_stream, norm_backward, prepare_norm, write_norm
 from gpt2rt_kernels.linear import as_rows
-from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, split, tile_corner
+from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
 from gpt2rt_kernels.parameters import cast, gradient_from_product, gradient_from_sum
 from gpt2rt_kernels.tiles import load_tile, store_tile, tiled
 
 FEW_ROWS = 32
-_FORWARD_TILING = Tiling(128, 256, 64, 8, 3, 1)
-_BACKWARD_TILING = Tiling(128, 128, 64, 8, 4, 1)
+_FORWARD_TILING = Tiling(128, 256, 64, 8, 3, resident=1, parts=2)
+_BACKWARD_TILING = Tiling(128, 128, 64, 8, 4, resident=1)
 
 
 @triton.jit
@@ -126,17 +126,15 @@ def _linear_gelu_kernel(
     hidden_tiles: tl.tensor_descriptor,
     slope_tiles: tl.tensor_descriptor,
     FORM: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> None:
     for tile in tl.range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0), flatten=True):
-        parts = split(multiply(x_tiles, weight_tiles, tile, n_rows, product), PARTS)
+        parts = multiply(x_tiles, weight_tiles, tile, n_rows, product)
         row, column = tile_corner(tile, n_rows, product)
-        for part in tl.static_range(PARTS):
-            first = column + part * (product.columns // PARTS)
-            columns = first + tl.arange(0, product.columns // PARTS)
-            activations, slopes = gelu(
-                parts[part] + tl.load(bias + columns, columns < product.outputs, 0.0)[None, :], FORM
-            )
+        for part in tl.static_range(product.parts):
+            first = column + part * parts[0].shape[1]
+            columns = first + tl.arange(0, parts[0].shape[1])
+            biases = tl.load(bias + columns, columns < product.outputs, 0.0)
+            activations, slopes = gelu(parts[part] + biases[None, :], FORM)
             store_tile(hidden_tiles, (row, first), n_rows, activations)
             if slope_tiles is not None:
                 store_tile(slope_tiles, (row, first), n_rows, slopes)
@@ -151,23 +149,18 @@ def _linear_slope_kernel(
     slope_tiles: tl.tensor_descriptor,
     d_input_tiles: tl.tensor_descriptor,
     d_bias_parts: tl.tensor,
-    PARTS: tl.constexpr,
 ) -> None:
     """The gradient at the GELU's input, `(d_out @ out_weight) * slope`, and each tile's share of the bias's."""
     for tile in tl.range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0), flatten=True):
-        parts = split(multiply(d_out_tiles, weight_tiles, tile, n_rows, product), PARTS)
+        parts = multiply(d_out_tiles, weight_tiles, tile, n_rows, product)
         row, column = tile_corner(tile, n_rows, product)
-        for part in tl.static_range(PARTS):
-            first = column + part * (product.columns // PARTS)
+        for part in tl.static_range(product.parts):
+            first = column + part * parts[0].shape[1]
+            columns = first + tl.arange(0, parts[0].shape[1])
             d_input = parts[part] * load_tile(slope_tiles, (row, first), n_rows)
             store_tile(d_input_tiles, (row, first), n_rows, d_input)
-            if d_bias_parts is not None:
-                columns = first + tl.arange(0, product.columns // PARTS)
-                at = row // product.rows * product.outputs + columns
-                tl.store(d_bias_parts + at, tl.sum(d_input, 0), columns < product.outputs)
-
-
-PARTS = {"forward": 2, "backward": 1, "fuse_bias": True}
+            at = row // product.rows * product.outputs + columns
+            tl.store(d_bias_parts + at, tl.sum(d_input, 0), columns < product.outputs)
 
 
 @launcher("normed", "stream", "statistics", "hidden", "slope")
@@ -200,19 +193,17 @@ def _write_layer_norm_gelu(
         return
     write_norm(x, residual, gain, shift, seed, normed, stream, statistics, dropout, eps)
     tiling = matmul.choose_tiling(normed, weight, _FORWARD_TILING)
-    outputs = [
-        None if out is None else tiled(out, tiling.rows, tiling.columns // PARTS["forward"]) for out in (hidden, slope)
-    ]
-    matmul.run(_linear_gelu_kernel, tiling, normed, weight, bias, *outputs, form, PARTS["forward"])
+    outputs = [None if out is None else tiled(out, *tiling.part) for out in (hidden, slope)]
+    matmul.run(_linear_gelu_kernel, tiling, normed, weight, bias, *outputs, form)
 
 
 @launcher("d_input", "d_bias_parts")
 def _write_input_gradient(
-    d_out: Tensor, out_weight: Tensor, slope: Tensor, d_input: Tensor, d_bias_parts: Tensor | None
+    d_out: Tensor, out_weight: Tensor, slope: Tensor, d_input: Tensor, d_bias_parts: Tensor
 ) -> None:
     tiling = matmul.choose_tiling(d_out, out_weight.T, _BACKWARD_TILING)
-    tiles = [tiled(tensor, tiling.rows, tiling.columns // PARTS["backward"]) for tensor in (slope, d_input)]
-    matmul.run(_linear_slope_kernel, tiling, d_out, out_weight.T, *tiles, d_bias_parts, PARTS["backward"])
+    tiles = [tiled(tensor, *tiling.part) for tensor in (slope, d_input)]
+    matmul.run(_linear_slope_kernel, tiling, d_out, out_weight.T, *tiles, d_bias_parts)
 
 
 class _LayerNormGelu(torch.autograd.Function):
@@ -262,12 +253,10 @@ class _LayerNormGelu(torch.autograd.Function):
         if out_matrix is None:
             d_input = d_bias_parts = d_out * slope
         else:
-            d_input = d_bias_parts = torch.empty_like(slope)
-            if PARTS["fuse_bias"]:
-                rows = matmul.choose_tiling(d_out, out_matrix.T, _BACKWARD_TILING).rows
-                # With a spare row there are never just one, a size that `torch.compile` would specialise on.
-                d_bias_parts = slope.new_zeros(slope.shape[0] // rows + 2, slope.shape[1], dtype=torch.float32)
-            _write_input_gradient(d_out, out_matrix, slope, d_input, d_bias_parts if PARTS["fuse_bias"] else None)
+            # A row for each tile and one to spare, since `torch.compile` would specialise on a size of one.
+            d_bias_parts = slope.new_zeros(slope.shape[0] // matmul.LEAST_ROWS + 2, slope.shape[1], dtype=torch.float32)
+            d_input = torch.empty_like(slope)
+            _write_input_gradient(d_out, out_matrix, slope, d_input, d_bias_parts)
         return (
             *norm_backward(ctx, d_input @ matrix, d_stream, *norm),
             gradient_from_product(ctx.weight, d_input, normed) if needs_weight else None,

@@ -18,7 +18,7 @@ from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
 from gpt2rt_kernels.parameters import cast, gradient_from_product, gradient_from_sum
 from gpt2rt_kernels.tiles import store_tile, tiled
 
-_LOGITS_TILING = Tiling(128, 128, 64, 8, 3, 0)
+_LOGITS_TILING = Tiling(128, 128, 64, 8, 3, resident=0)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -30,14 +30,14 @@ def _logits_kernel(
     out_tiles: tl.tensor_descriptor,
 ) -> None:
     for tile in range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0)):
-        result = multiply(x_tiles, weight_tiles, tile, n_rows, product)
+        (result,) = multiply(x_tiles, weight_tiles, tile, n_rows, product)
         store_tile(out_tiles, tile_corner(tile, n_rows, product), n_rows, result)
 
 
 @launcher("out")
 def _write_logits(x: Tensor, weight: Tensor, out: Tensor) -> None:
     tiling = matmul.choose_tiling(x, weight, _LOGITS_TILING)
-    matmul.run(_logits_kernel, tiling, x, weight, tiled(out, tiling.rows, tiling.columns))
+    matmul.run(_logits_kernel, tiling, x, weight, tiled(out, *tiling.part))
 
 
 def as_rows(x: Tensor) -> Tensor:

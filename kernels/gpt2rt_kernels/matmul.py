@@ -14,6 +14,7 @@ from torch import Tensor
 from gpt2rt_kernels import launch
 from gpt2rt_kernels.tiles import load_tile, tiled
 
+LEAST_ROWS = 64  # in any tiling
 _GROUP = tl.constexpr(16)  # rows of tiles that advance together, so that both operands are reused from L2
 
 
@@ -24,6 +25,12 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs on each multiprocessor; 0 for one program a tile
+    parts: int = 1  # 1, 2 or 4: an epilogue that takes a tile in slices needs fewer registers and buffers
+
+    @property
+    def part(self) -> tuple[int, int]:
+        """The shape of a slice."""
+        return self.rows, self.columns // self.parts
 
 
 class Product(NamedTuple):
@@ -34,6 +41,7 @@ class Product(NamedTuple):
     rows: tl.constexpr
     columns: tl.constexpr
     depth: tl.constexpr
+    parts: tl.constexpr
     transposed: tl.constexpr  # the weight is stored [in, out]
     precision: tl.constexpr
 
@@ -41,25 +49,23 @@ class Product(NamedTuple):
 def choose_tiling(x: Tensor, weight: Tensor, on_hopper: Tiling) -> Tiling:
     """`on_hopper` is the kernel's own best tiling for 16-bit operands that the copy engine can move."""
     if x.dtype == torch.float32:
-        return Tiling(64, 64, 16, 4, 3, 0)
+        return Tiling(64, 64, 16, 4, 3, resident=0)
     if launch.gpu(x.device).hopper and weight.shape[1] % 8 == 0:
         return on_hopper
-    return Tiling(128, 128, 32, 8, 4, 0)
+    return Tiling(128, 128, 32, 8, 4, resident=0)
 
 
 def run(kernel: Any, tiling: Tiling, x: Tensor, weight: Tensor, *arguments: object) -> None:
     """Launch `kernel(x_tiles, weight_tiles, n_rows, product, *arguments)`."""
-    rows, columns, depth, warps, stages, resident = tiling
+    rows, columns, depth, warps, stages, resident, parts = tiling
     transposed = weight.stride(1) != 1
-    product = Product(
-        *map(tl.constexpr, (*weight.shape, rows, columns, depth, transposed, launch.dot_precision(x.dtype)))
-    )
+    facts = *weight.shape, rows, columns, depth, parts, transposed, launch.dot_precision(x.dtype)
     tiles = launch.cdiv(len(x), rows) * launch.cdiv(len(weight), columns)
     kernel[(min(tiles, resident * launch.gpu(x.device).processors or tiles),)](
         tiled(x, rows, depth),
         tiled(weight.T, depth, columns) if transposed else tiled(weight, columns, depth),
         len(x),
-        product,
+        Product(*map(tl.constexpr, facts)),
         *arguments,
         num_warps=warps,
         num_stages=stages,
@@ -87,8 +93,8 @@ def multiply(
     tile: tl.tensor,
     n_rows: tl.tensor,
     product: tl.tuple,
-) -> tl.tensor:
-    """One tile of the product, in fp32."""
+) -> tl.tuple:
+    """One tile of the product in fp32, as its slices from left to right."""
     row, column = tile_corner(tile, n_rows, product)
     result = tl.zeros((product.rows, product.columns), tl.float32)
     for inner in range(0, product.inputs, product.depth):
@@ -98,15 +104,14 @@ def multiply(
         else:
             weight = load_tile(weight_tiles, (column, inner), product.outputs).T
         result = tl.dot(x, weight, result, input_precision=product.precision)
-    return result
+    return _split(result, product.parts)
 
 
 @triton.jit
-def split(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    """A tile as 1, 2 or 4 narrower ones. An epilogue that takes them in turn needs fewer registers and buffers."""
+def _split(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     if PARTS == 1:
         parts = (tile,)
     else:
         left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
-        parts = split(left, PARTS // 2) + split(right, PARTS // 2)
+        parts = _split(left, PARTS // 2) + _split(right, PARTS // 2)
     return parts
