@@ -15,13 +15,13 @@ enum class Format { fp32, fp16, int8 };
 enum class Half : std::uint16_t {};  // IEEE 754 binary16
 inline constexpr float kLargestHalf = 65504;
 
-inline constexpr Index kPanel = 16;   // outputs in a panel
-inline constexpr Index kGroup = 4;    // panels in one task of a product
-inline constexpr Index kBlock = 128;  // inputs that share an int8 scale
+inline constexpr Index kPanel = 16;  // outputs in a panel
+inline constexpr Index kGroup = 4;   // panels in one task of a product
+inline constexpr Index kBlock = 32;  // inputs that share an int8 scale
 
 // kBlock inputs of an int8 panel. Inputs come in pairs, as the 16-bit multiply-add takes them.
 struct Block {
-  float scales[kPanel];
+  Half scales[kPanel];                   // the weight that 127 stands for
   std::int8_t weights[kBlock * kPanel];  // (kBlock / 2, kPanel, 2)
 };
 

@@ -27,7 +27,7 @@ void gather(const Tensor& source, Index first, std::span<const std::int32_t> col
   }
 }
 
-// False if a finite value became infinite.
+// Both forms return false if a finite value became infinite.
 template <class Weight>
 bool put(const Slab<float>& slab, Index depth, Weight* panel) {
   Ints overflow{};
@@ -41,21 +41,24 @@ bool put(const Slab<float>& slab, Index depth, Weight* panel) {
   return !any(overflow);
 }
 
-inline void put(const Slab<float>& slab, Block& block) {
+inline bool put(const Slab<float>& slab, Block& block) {
+  Ints overflow{};
   for (Index i = 0; i < kPanel; i += kLanes) {
-    Floats top = splat(1e-30f), poison{};
+    Floats top{}, poison{};
     for (Index k = 0; k < kBlock; ++k) {
       top = max(abs(load(&slab[k][i])), top);
       poison += load(&slab[k][i]) * 0.f;  // an integer cannot be NaN, so the scale has to be
     }
-    const Floats scales = top / float{INT8_MAX} + poison, inverse = 1.f / scales;
-    store(block.scales + i, scales);
+    store(block.scales + i, top + 0x1p-24f + poison);  // never 0, nor so far below `top` that it would round to 128
+    const Floats scales = load(block.scales + i), inverse = float{INT8_MAX} / scales;
+    overflow |= scales == kInfinity;
     for (Index k = 0; k < kBlock; k += 2) {
       const Ints even = nearest(load(&slab[k][i]) * inverse), odd = nearest(load(&slab[k + 1][i]) * inverse);
       static_assert(std::endian::native == std::endian::little);
       write(block.weights + k * kPanel + 2 * i, __builtin_convertvector((even & 0xff) | (odd & 0xff) << 8, Shorts));
     }
   }
+  return !any(overflow);
 }
 
 inline bool pack(const Tensor& source, std::span<const std::int32_t> columns, const Matrix& matrix, Index panel) {
@@ -67,7 +70,7 @@ inline bool pack(const Tensor& source, std::span<const std::int32_t> columns, co
     (source.half ? gather<Half> : gather<float>)(source, panel * kPanel, columns.subspan(k, depth), slab);
     if (matrix.format == Format::fp32) fits &= put(slab, depth, reinterpret_cast<float*>(target) + k * kPanel);
     if (matrix.format == Format::fp16) fits &= put(slab, depth, reinterpret_cast<Half*>(target) + k * kPanel);
-    if (matrix.format == Format::int8) put(slab, reinterpret_cast<Block*>(target)[k / kBlock]);
+    if (matrix.format == Format::int8) fits &= put(slab, reinterpret_cast<Block*>(target)[k / kBlock]);
   }
   return fits;
 }

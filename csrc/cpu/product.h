@@ -14,7 +14,7 @@ inline constexpr Index kStreamAhead = 512;  // bytes
 inline void finish(const Product& product, Rows<const float> sums, Index panel, Index first, Index rows) {
   const bool scaled = product.matrix.format == Format::int8;
   for (Index r = 0; r < rows; ++r) {
-    const Floats scale = splat(scaled ? product.scales[first + r] : 1.f);
+    const Floats scale = splat(scaled ? product.scales[first + r] * (1.f / INT8_MAX) : 1.f);
     GPT2RT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Index column = panel * kPanel + v * kLanes;

@@ -11,7 +11,11 @@
 #endif
 
 #define GPT2RT_INLINE [[gnu::always_inline]] inline
+#ifdef __SANITIZE_ADDRESS__
+#define GPT2RT_UNROLL  // unrolled checks take a long time to compile, and find nothing more
+#else
 #define GPT2RT_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace gpt2rt::cpu::GPT2RT_ISA {
 

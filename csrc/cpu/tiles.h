@@ -70,6 +70,15 @@ GPT2RT_INLINE void accumulate(const std::array<const Input*, R>& x, Index k, con
   }
 }
 
+template <int R, int P>
+GPT2RT_INLINE void store_sums(const Floats (&sums)[R][P * kVectors], Rows<float> output) {
+  GPT2RT_UNROLL
+  for (int r = 0; r < R; ++r) {
+    GPT2RT_UNROLL
+    for (int v = 0; v < P * kVectors; ++v) store(output[r] + v * kLanes, sums[r][v]);
+  }
+}
+
 template <int R, int P, class Weight>
 [[gnu::noinline]] void run_tile(const Tile<Weight>& tile) {
   const auto x = pointers<R>(tile.input);
@@ -89,43 +98,36 @@ template <int R, int P, class Weight>
     GPT2RT_UNROLL
     for (int p = 0; p < P; ++p) accumulate<R, P>(x, k, panels[p] + k * kPanel, p, sums);
   }
-  const Rows<float> output = tile.sums;
-  GPT2RT_UNROLL
-  for (int r = 0; r < R; ++r) {
-    GPT2RT_UNROLL
-    for (int v = 0; v < P * kVectors; ++v) store(output[r] + v * kLanes, sums[r][v]);
-  }
+  store_sums<R, P>(sums, tile.sums);
 }
 
 // 8-bit weights times 16-bit inputs. A block's sums are exact integers, which are then scaled and added in memory.
 template <int R, int P>
 [[gnu::noinline]] void run_tile(const Tile<Block>& tile) {
   static_assert(kBlock * INT8_MAX * -INT16_MIN <= INT32_MAX);
-  const Rows<float> output = tile.sums;
+  const auto x = pointers<R>(tile.input);
+  const auto panels = pointers<P>(tile.panels);
+  Floats totals[R][P * kVectors] = {};
   std::uintptr_t ahead = tile.ahead.address;
-  for (Index block = 0; block * kBlock < tile.depth; ++block) {
-    const auto x = pointers<R>(tile.input.from(0, block * kBlock));
-    const auto blocks = pointers<P>(tile.panels.from(0, block));
+  for (Index block = 0, k = 0; k < tile.depth; ++block) {
     Ints sums[R][P * kVectors] = {};
-    look_ahead<P>(tile, ahead);  // for the line of scales
-    for (Index k = 0; k < kBlock; k += 4) {
+    ahead += tile.ahead.step >> 1;  // the scales are half a cache line
+    for (Index i = 0; i < kBlock; i += 4, k += 4) {
       look_ahead<P>(tile, ahead);
       GPT2RT_UNROLL
-      for (int i = 0; i < 4; i += 2) {
+      for (int j = 0; j < 4; j += 2) {
         GPT2RT_UNROLL
-        for (int p = 0; p < P; ++p) accumulate<R, P>(x, k + i, blocks[p]->weights + (k + i) * kPanel, p, sums);
+        for (int p = 0; p < P; ++p) accumulate<R, P>(x, k + j, panels[p][block].weights + (i + j) * kPanel, p, sums);
       }
     }
     GPT2RT_UNROLL
     for (int v = 0; v < P * kVectors; ++v) {
-      const Floats scales = load(blocks[v / kVectors]->scales + v % kVectors * kLanes);
+      const Floats scales = load(panels[v / kVectors][block].scales + v % kVectors * kLanes);
       GPT2RT_UNROLL
-      for (int r = 0; r < R; ++r) {
-        float* total = output[r] + v * kLanes;
-        store(total, fma(to_floats(sums[r][v]), scales, block ? load(total) : Floats{}));
-      }
+      for (int r = 0; r < R; ++r) totals[r][v] = fma(to_floats(sums[r][v]), scales, totals[r][v]);
     }
   }
+  store_sums<R, P>(totals, tile.sums);
 }
 
 // Runs `rows` rows, at most kTileRows, over any number of panels, in tiles as wide as the registers allow.

@@ -68,7 +68,7 @@ struct Packer {
     pool.run(matrix.panels(), [&](Index panel, int) {
       if (!kernels.pack(tensor, columns, matrix, panel)) fits = false;
     });
-    if (!fits) throw std::invalid_argument(name + " holds a value too large for fp16: use fp32 weights");
+    if (!fits) throw std::invalid_argument(name + " holds a value too large for fp16, so it needs fp32 weights");
   }
 
   void put(const std::string& name, const Matrix& matrix) const {

@@ -47,7 +47,8 @@ def test_the_fastest_kernels_are_the_default(monkeypatch):
     monkeypatch.delenv("GPT2RT_CPU_KERNELS", raising=False)
     if not (info := Path("/proc/cpuinfo")).exists():
         pytest.skip("only Linux lists the processor's features")
-    expected = "AVX2" if {"avx2", "fma", "f16c"} <= set(info.read_text().split()) else "portable"
+    flags = set(info.read_text().split())
+    expected = "AVX-512" if "avx512_vnni" in flags else "AVX2" if {"avx2", "fma", "f16c"} <= flags else "portable"
     assert f"({expected})" in CpuRunner(TINY, random_tensors(TINY)).description
 
 
@@ -112,12 +113,22 @@ def test_an_int8_head_keeps_the_channels_with_the_largest_gains():
     assert_close(logits[-1], 100 * tensors["wte.weight"][:, 3::4].astype(np.float16).sum(1, dtype=np.float64))
 
 
-def test_fp16_refuses_a_weight_that_it_cannot_hold(kernels):
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_weight_beyond_fp16_is_refused(kernels, precision):
     tensors = random_tensors(TINY)
     tensors["h.1.mlp.c_fc.weight"][255, 63] = -7e4
     with pytest.raises(ValueError, match=r"h\.1\.mlp\.c_fc\.weight holds a value too large for fp16"):
-        CpuRunner(TINY, tensors, weights="fp16")
+        CpuRunner(TINY, tensors, weights=precision)
     assert np.isfinite(all_logits(CpuRunner(TINY, tensors, weights="fp32"), [1, 2])).all()
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e4])
+def test_int8_scales_cover_small_and_large_weights(kernels, size):
+    tensors, [ids] = random_tensors(AWKWARD), random_ids(5)
+    tensors["lm_head.weight"] *= size
+    assert_close(
+        all_logits(CpuRunner(AWKWARD, tensors, weights="int8"), ids), Oracle(AWKWARD, tensors).logits(ids, 5), "int8"
+    )
 
 
 def test_an_fp16_cache_does_not_overflow(kernels):
