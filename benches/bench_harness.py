@@ -23,10 +23,10 @@ LIMIT = 2e-3  # nats; both compute in fp32
 def workloads(inputs):
     if inputs.random_weights:
         raise ValueError("the harness needs a checkpoint with its tokenizer, so it cannot run on random weights")
-    count = 512 if inputs.on_gpu else 24
+    count = 512 if inputs.on_gpu else 16
     passages = read_passages(inputs, count)
     cloze = [(context, f" {word}") for context, word in (passage.rsplit(" ", 1) for passage in passages)]
-    tasks = {"LAMBADA": (cloze, count), "five-shot choice": (few_shot(passages, count // 6), count // 6)}
+    tasks = {"LAMBADA": (cloze, count), "five-shot choice": (few_shot(passages, count // 4), count // 4)}
     for name, (pairs, items) in tasks.items():
         requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
         sizes = (16, 64) if inputs.on_gpu else (1, 4)
@@ -69,6 +69,8 @@ def ours(inputs, requests):
 
 def theirs(inputs, requests, batch_size):
     model = HFLM(str(hub.locate(inputs.model, "model")), device=inputs.device, dtype="float32", batch_size=batch_size)
+    for parameter in model.model.parameters():
+        parameter.data = parameter.data.clone()  # off the mapped file, where they may lie unaligned
     return Contender(partial(model.loglikelihood, requests, disable_tqdm=True), f"lm-eval {lm_eval.__version__}, fp32")
 
 
