@@ -90,15 +90,22 @@ class Encoder:
             raise TypeError(f"{name} must be a pair (context, continuation): score takes a list of such pairs")
         context, continuation = value
         if isinstance(context, str) and isinstance(continuation, str) and continuation:
-            # The text is tokenized whole, as the model saw text in training. The continuation starts at the first
-            # token that the context alone, less its trailing spaces, does not have.
-            ids = self.ids(context + continuation, name, parse_special)
-            split = common_prefix(ids, self.ids(context.rstrip(" "), name, parse_special))
+            ids = self.ids(context + continuation, name, parse_special)  # whole, as the model saw text in training
+            split = self._count_inside(ids, self.ids(context.rstrip(" "), name, parse_special))
         else:
             ids = self.ids(context, f"the context of {name}", parse_special)
             split = len(ids)
             ids += self.ids(continuation, f"the continuation of {name}", parse_special)
         return (ids, split) if split or not ids else (self._start(f"the context of {name}") + ids, 1)
+
+    def _count_inside(self, ids: Ids, opening: Ids) -> int:
+        """How many tokens of a text lie wholly in its opening, which on its own may be cut into other tokens."""
+        assert self.tokenizer is not None
+        count = common_prefix(ids, opening)
+        room = len(self.tokenizer.decode_bytes(opening[count:].tolist()))
+        while count < len(ids) and (room := room - len(self.tokenizer.decode_bytes([ids[count]]))) >= 0:
+            count += 1
+        return count
 
     def _start(self, name: str) -> Ids:
         if self.bos is None:

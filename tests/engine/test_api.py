@@ -208,6 +208,12 @@ def test_the_join_of_context_and_continuation(toy, tokenizer, context, rest, rea
     assert toy.score([(context, rest)]) == toy.score([ids])
 
 
+def test_no_token_inside_the_context_is_scored(toy, tokenizer):
+    """Two line breaks are one token at the end of a text, and two before a word."""
+    assert len(tokenizer.encode("a\n\n")) == 2
+    assert toy.score([("a\n\n", "b")]) == toy.score([([64, 198, 198], [65])])
+
+
 def test_nothing_to_score(toy):
     assert toy.score([]) == []
     assert toy.score([("a ", ""), ("", ""), ([1], [])]) == [Score(0.0, True)] * 3
