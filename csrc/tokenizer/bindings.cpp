@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "gil.h"
 #include "tokenizer/merger.h"
 #include "tokenizer/tokenizer.h"
 #include "tokenizer/trainer.h"
@@ -65,7 +66,7 @@ struct Texts {
 // Handing the GIL over for microseconds of work would cost more than the work.
 template <class Work>
 auto without_gil_if_large(size_t size, Work work) {
-  std::optional<py::gil_scoped_release> released;
+  std::optional<WithoutGil> released;
   if (size >= 2048) released.emplace();
   return work();
 }
@@ -186,7 +187,7 @@ class PyTokenizer {
   std::pair<IdBuffer, std::vector<int64_t>> encode_many(py::handle objects, const EncodeOptions& options) const {
     const Texts texts(objects);
     std::vector<int64_t> lengths(texts.views.size());
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     IdBuffer ids = core_.encode(texts.views, options, lengths);
     return {std::move(ids), std::move(lengths)};
   }
@@ -222,12 +223,12 @@ std::vector<std::string> split(py::handle object, bool portable) {
 
 void count(Trainer& trainer, py::handle objects) {
   const Texts texts(objects);
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   trainer.count(texts.views);
 }
 
 auto learn(Trainer& trainer, size_t limit, uint64_t min_frequency) {
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   auto merges = trainer.learn(limit, min_frequency, [](size_t) {
     const py::gil_scoped_acquire held;
     if (PyErr_CheckSignals()) throw py::error_already_set();
