@@ -35,8 +35,7 @@ class Tokenizer:
     def __init__(self, definition: Definition, name: str = "", *, portable: bool = False) -> None:
         self.name = name
         self._core = _bpe.Tokenizer(definition.vocab, definition.merges, definition.added, portable)
-        self._added, self._settings = definition.added, definition.settings
-        self._unlisted = {token.id for token in self._added if token.content not in definition.vocab}
+        self._vocab, self._added, self._settings = definition.vocab, definition.added, definition.settings
         self._special_ids = {token.content: token.id for token in self._added if token.special}
         self._as_text = self._treatments((), ())
         self._as_refused = self._treatments((), self._special_ids)
@@ -53,11 +52,8 @@ class Tokenizer:
             tokenizer = cls(definition, os.fspath(name_or_folder))
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
-        if not has_json and (lost := formats.lost_merges(definition, tokenizer._core.unreachable_tokens())):
-            raise ValueError(
-                f"{folder / 'merges.txt'} is truncated: no merge produces {len(lost):,} of the tokens, "
-                f"from {lost[0]!r:.60} on"
-            )
+        if not has_json:
+            formats.check_merges_are_whole(folder / "merges.txt", definition, tokenizer._core.unreachable_tokens())
         return tokenizer
 
     @classmethod
@@ -85,12 +81,16 @@ class Tokenizer:
         if not 1 <= operator.index(min_frequency) < 2**63:
             raise ValueError(f"min_frequency must be at least 1 and below 2**63, not {min_frequency}")
 
+        alphabet = sorted(_bpe.spell(bytes([byte])) for byte in range(256))
+        if taken := next((content for content in specials if content in alphabet), None):
+            raise ValueError(f"{taken!r} cannot be a special token: a vocabulary writes one of the 256 bytes that way")
+
         trainer = _bpe.Trainer(specials, _threads(num_threads))
         for batch in _batches(texts):
             trainer.count(batch)
         merges = trainer.learn(vocab_size - smallest, min_frequency)
 
-        spellings = sorted(_bpe.spell(bytes([byte])) for byte in range(256)) + [left + right for left, right in merges]
+        spellings = alphabet + [left + right for left, right in merges]
         vocab = {spelling: id for id, spelling in enumerate(spellings)}
         added = [AddedToken(content, vocab.setdefault(content, len(vocab)), special=True) for content in specials]
         roles = dict.fromkeys(("bos_token", "eos_token", "unk_token"), specials[0]) if specials else {}
@@ -288,12 +288,9 @@ class Tokenizer:
         )
 
     def _definition(self) -> Definition:
-        spellings = list(map(_bpe.spell, self._core.token_bytes()))
+        spellings = {id: spelling for spelling, id in self._vocab.items()}
         merges = [f"{spellings[left]} {spellings[right]}" for left, right in self._core.merges()]
-        for token in self._added:
-            spellings[token.id] = "" if token.id in self._unlisted else token.content
-        vocab = {spelling: id for id, spelling in enumerate(spellings) if spelling}
-        return Definition(vocab, merges, self._added, self._settings)
+        return Definition(self._vocab, merges, self._added, self._settings)
 
     def _resolve(self, texts: Iterable[Text], allowed: Specials, disallowed: Specials) -> bytes:
         """What the core is to make of each added token, by tiktoken's rules."""

@@ -1,7 +1,9 @@
 """The files of a tokenizer, as transformers and the tokenizers library read and write them."""
 
 import json
+import warnings
 from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ _REFUSED_SETTINGS = ("add_prefix_space", "add_bos_token", "add_eos_token", "do_l
 _REFUSED_MODEL_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 # The classes that give vocab.json and merges.txt GPT-2's splitting rule.
 _GPT2_CLASSES = ("GPT2Tokenizer", "CodeGenTokenizer", "PreTrainedTokenizer", "TokenizersBackend")
+_MOST_SPARE_WORDS = 8  # in a row after the last merged token; more are taken for lost merges
 
 
 @dataclass(frozen=True)
@@ -75,17 +78,29 @@ def read(folder: Path) -> Definition:
     return Definition(vocab, merges, list(tokens.values()), settings)
 
 
-def lost_merges(definition: Definition, unreachable: list[int]) -> list[str]:
-    """The tokens whose merges were cut off the end of merges.txt, which unlike JSON still parses after that.
+def check_merges_are_whole(path: Path, definition: Definition, unreachable: list[int]) -> None:
+    """Unlike JSON, a merges.txt that was cut short still parses.
 
-    Vocabularies also hold markers and padding that no merge produces, but the first of those is not two tokens joined.
+    The sign is a row of tokens straight after the last merged one, each of which is two others joined. Markers and
+    padding do not look like that, but a few words added by hand may.
     """
-    spare = set(unreachable) - {token.id for token in definition.added}
-    vocab = definition.vocab
-    lost = sorted((token for token, id in vocab.items() if id in spare and token[0] not in "<["), key=vocab.__getitem__)
-    first = lost[0] if lost else ""
-    cuts = range(1, min(len(first), 1024))
-    return lost if any(first[:cut] in vocab and first[cut:] in vocab for cut in cuts) else []
+    vocab, unmerged = definition.vocab, set(unreachable)
+    spare = unmerged - {token.id for token in definition.added}
+    if not spare:
+        return
+
+    def is_two_joined(token: str) -> bool:
+        return any(token[:cut] in vocab and token[cut:] in vocab for cut in range(1, min(len(token), 1024)))
+
+    tokens = {id: token for token, id in vocab.items()}
+    row = takewhile(spare.__contains__, count(max(tokens.keys() - unmerged, default=-1) + 1))
+    lost = list(takewhile(is_two_joined, map(tokens.__getitem__, row)))
+    if not lost:
+        return
+    cause = f"no merge produces {len(lost):,} of the tokens, from {lost[0]!r:.60} on"
+    if len(lost) > _MOST_SPARE_WORDS:
+        raise ValueError(f"{path} is truncated: {cause}")
+    warnings.warn(f"{path} may be truncated: {cause}", stacklevel=3)
 
 
 def write(folder: Path, definition: Definition) -> None:

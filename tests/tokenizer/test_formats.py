@@ -198,20 +198,52 @@ def test_a_bad_file_is_named(pair, name, content, cause):
         Tokenizer.from_pretrained(pair)
 
 
-@pytest.mark.parametrize("lost", [1, 2, 40, 2000])
+@pytest.mark.parametrize("lost", [1, 8, 9, 2000])
 def test_merges_cut_at_the_end_of_a_line(learned, tmp_path, lost):
     learned.save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").unlink()
     path = tmp_path / "merges.txt"
     path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-lost]))
-    with pytest.raises(ValueError, match=r"merges\.txt is truncated"):
+    cause = rf"merges\.txt (is|may be) truncated: no merge produces {lost:,} of"
+    with pytest.raises(ValueError, match=cause) if lost > 8 else pytest.warns(match=cause):
         Tokenizer.from_pretrained(tmp_path)
 
 
-def test_spare_tokens_are_no_sign_of_truncation(pair):
-    spare = ["madeupword0000", "madeupword0001", *(f"<extra_{index}>" for index in range(100))]
-    edit(pair / "vocab.json", lambda vocab: vocab.update({token: id for id, token in enumerate(spare, 301)}))
-    assert Tokenizer.from_pretrained(pair).decode([301, 303]) == "madeupword0000<extra_0>"
+def add_spare_tokens(folder, tokens, first):
+    """They take the ids from `first`, where <|endoftext|> makes way for them."""
+    ids = {token: id for id, token in enumerate(tokens, first)}
+    ids["<|endoftext|>"] = first + len(tokens) if first == END_OF_TEXT else END_OF_TEXT
+    edit(folder / "vocab.json", lambda vocab: vocab.update(ids))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("spare", "first"),
+    [
+        (["madeupword0000", "madeupword0001", *(f"<extra_{index}>" for index in range(100))], END_OF_TEXT),
+        (["cat", *map(str, range(10, 100))], END_OF_TEXT + 1),
+    ],
+)
+def test_spare_tokens_are_no_sign_of_truncation(pair, spare, first):
+    add_spare_tokens(pair, spare, first)
+    assert Tokenizer.from_pretrained(pair).decode(range(first, first + len(spare))) == "".join(spare)
+
+
+def test_a_spare_word_where_a_merge_could_have_been_lost(pair):
+    expected = Tokenizer.from_pretrained(pair).encode("cat")
+    add_spare_tokens(pair, ["cat", *(f"madeupword{index}" for index in range(20))], END_OF_TEXT)
+    with pytest.warns(match="may be truncated: no merge produces 1 of the tokens, from 'cat' on"):
+        tokenizer = Tokenizer.from_pretrained(pair)
+    assert (tokenizer.encode("cat"), tokenizer.decode([END_OF_TEXT])) == (expected, "cat")
+
+
+def test_spare_tokens_in_plain_text_survive_saving(pair):
+    """Each has the same bytes as a token that is spelled."""
+    add_spare_tokens(pair, ["\n", "  "], END_OF_TEXT + 1)
+    tokenizer = Tokenizer.from_pretrained(pair)
+    tokenizer.save_pretrained(pair / "saved")
+    saved = Tokenizer.from_pretrained(pair / "saved")
+    assert (saved.encode("a\nb   c"), saved.fingerprint) == (tokenizer.encode("a\nb   c"), tokenizer.fingerprint)
 
 
 @pytest.mark.parametrize(

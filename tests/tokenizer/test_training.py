@@ -77,6 +77,7 @@ def test_one_long_word():
         ({"min_frequency": 0}, ValueError, "min_frequency"),
         ({"special_tokens": ["<a>", "<a>"]}, ValueError, "listed twice"),
         ({"special_tokens": [""]}, ValueError, "empty"),
+        ({"special_tokens": ["§"]}, ValueError, "'§' cannot be a special token"),
         ({"special_tokens": [1]}, TypeError, "lists of strings"),
     ],
 )
