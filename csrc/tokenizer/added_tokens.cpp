@@ -44,7 +44,6 @@ AddedTokens::AddedTokens(std::vector<AddedToken> tokens) : tokens_(std::move(tok
 
 template <class Wanted>
 std::optional<AddedTokens::Match> AddedTokens::find(std::string_view text, Wanted wanted) const {
-  if (std::none_of(sorted_.begin(), sorted_.end(), wanted)) return std::nullopt;
   for (size_t start = 0; start < text.size(); ++start) {
     if (share_first_byte_ && (start = text.find(tokens_[0].content[0], start)) == text.npos) break;
     if (!is_first_byte_[static_cast<uint8_t>(text[start])]) continue;
@@ -67,23 +66,29 @@ std::optional<AddedTokens::Match> AddedTokens::find(std::string_view text, Wante
   return std::nullopt;
 }
 
-void AddedTokens::cut(std::string_view text, std::span<const Treatment> treatments,
-                      std::vector<Segment>& segments) const {
-  if (const auto match = find(text, [&](uint32_t index) { return treatments[index] == Treatment::kRefuse; })) {
-    throw RefusedToken(match->token->content);
+AddedTokens::Plan AddedTokens::plan(std::span<const Treatment> treatments) const {
+  Plan plan{treatments};
+  for (size_t index = 0; index < size(); ++index) {
+    plan.refuses |= treatments[index] == Treatment::kRefuse;
+    plan.matches[tokens_[index].normalized] |= treatments[index] == Treatment::kToken;
   }
-  cut_pass({text}, treatments, false, segments);
+  return plan;
 }
 
-void AddedTokens::cut_pass(Segment rest, std::span<const Treatment> treatments, bool normalized,
-                           std::vector<Segment>& segments) const {
+void AddedTokens::cut(std::string_view text, const Plan& plan, std::vector<Segment>& segments) const {
+  const auto refused = [&](uint32_t index) { return plan.treatments[index] == Treatment::kRefuse; };
+  if (const auto match = plan.refuses ? find(text, refused) : std::nullopt) throw RefusedToken(match->token->content);
+  cut_pass({text}, plan, false, segments);
+}
+
+void AddedTokens::cut_pass(Segment rest, const Plan& plan, bool normalized, std::vector<Segment>& segments) const {
   const auto wanted = [&](uint32_t index) {
-    return treatments[index] == Treatment::kToken && tokens_[index].normalized == normalized;
+    return plan.treatments[index] == Treatment::kToken && tokens_[index].normalized == normalized;
   };
   const auto emit = [&](Segment segment) {
-    normalized ? segments.push_back(segment) : cut_pass(segment, treatments, true, segments);
+    normalized ? segments.push_back(segment) : cut_pass(segment, plan, true, segments);
   };
-  while (const auto match = find(rest.text, wanted)) {
+  while (const auto match = plan.matches[normalized] ? find(rest.text, wanted) : std::nullopt) {
     const AddedToken& token = *match->token;
     const std::string_view before = rest.text.substr(0, match->start);
     const std::string_view after = rest.text.substr(match->start + token.content.size());

@@ -42,9 +42,19 @@ class AddedTokens {
 
   size_t size() const { return tokens_.size(); }
 
+  // The treatments of one call, and which searches they need: some vocabularies add tens of thousands of tokens.
+  struct Plan {
+    std::span<const Treatment> treatments;
+    bool refuses = false;
+    bool matches[2] = {};  // by `normalized`
+  };
+
+  // `treatments` has one entry a token.
+  Plan plan(std::span<const Treatment> treatments) const;
+
   // Appends `text` as one or more segments; the last has no token. Matches are leftmost, then longest.
-  // `treatments` has one entry a token. Throws RefusedToken.
-  void cut(std::string_view text, std::span<const Treatment> treatments, std::vector<Segment>& segments) const;
+  // Throws RefusedToken.
+  void cut(std::string_view text, const Plan& plan, std::vector<Segment>& segments) const;
 
  private:
   struct Match {
@@ -56,8 +66,7 @@ class AddedTokens {
   template <class Wanted>
   std::optional<Match> find(std::string_view text, Wanted wanted) const;
 
-  void cut_pass(Segment rest, std::span<const Treatment> treatments, bool normalized,
-                std::vector<Segment>& segments) const;
+  void cut_pass(Segment rest, const Plan& plan, bool normalized, std::vector<Segment>& segments) const;
 
   std::vector<AddedToken> tokens_;
   std::vector<uint32_t> sorted_;  // indices by content: each prefix is a range, so this serves as a trie

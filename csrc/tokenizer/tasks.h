@@ -20,10 +20,11 @@ class Tasks {
   // `end` follows each document, unless it is `kNoToken`. Throws RefusedToken.
   Tasks(std::span<const std::string_view> documents, const AddedTokens& added, std::span<const Treatment> treatments,
         TokenId end = kNoToken) {
+    const AddedTokens::Plan plan = added.plan(treatments);
     std::vector<Segment> segments;
     for (size_t document = 0; document < documents.size(); ++document) {
       segments.clear();
-      added.cut(documents[document], treatments, segments);
+      added.cut(documents[document], plan, segments);
       segments.back().then = end;
       for (const Segment& segment : segments) add(segment, document);
     }

@@ -62,10 +62,11 @@ IdBuffer Tokenizer::encode_here(std::span<const std::string_view> documents, siz
                                 std::span<int64_t> lengths) const {
   const Loan encoder = borrow_encoder();
   IdBuffer ids = buffer_for(bytes);
+  const AddedTokens::Plan plan = added_.plan(options.treatments);
   std::vector<Segment> segments;
   for (size_t document = 0; document < documents.size(); ++document) {
     segments.clear();
-    added_.cut(documents[document], options.treatments, segments);
+    added_.cut(documents[document], plan, segments);
     segments.back().then = options.end;
     for (const Segment& segment : segments) lengths[document] += append(*encoder, segment, ids);
   }

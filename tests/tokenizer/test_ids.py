@@ -11,7 +11,7 @@ from hypothesis import given, settings
 
 from gpt2rt import Tokenizer, _bpe
 from gpt2rt.bench.tokenizer import PATTERN, tiktoken_twin
-from gpt2rt.tokenizer.formats import Definition
+from gpt2rt.tokenizer.formats import AddedToken, Definition
 from tests.tokenizer.texts import any_text, english, every_character, soup, with_surrogates
 
 BYTES = [_bpe.spell(bytes([byte])) for byte in range(256)]
@@ -115,6 +115,13 @@ def test_a_megabyte_of_one_character(character):
     spelling = _bpe.spell(character.encode())
     tokenizer = from_merges([(spelling * 2**power,) * 2 for power in range(10)])
     assert tokenizer.encode(character * (2**20 + 3)) == [265] * 1024 + [256, ord(character)]
+
+
+def test_a_text_made_of_many_added_tokens():
+    """Speech models have these. Going through all of them at each match would take minutes."""
+    added = [AddedToken(f"<{id}>", id, special=True) for id in range(1, 50_000)]
+    tokenizer, text = Tokenizer(Definition({"a": 0}, [], added)), "a" + "".join(token.content for token in added)
+    assert tokenizer.encode(text * 20, allowed_special="all") == list(range(50_000)) * 20
 
 
 def test_more_distinct_words_than_the_caches_hold(learned):
