@@ -53,6 +53,11 @@ class Options:
         """The options that decide the result, by flag."""
         return {flag(entry.name): getattr(self, entry.name) for entry in fields(self) if entry.metadata["decisive"]}
 
+    @classmethod
+    def decisive_defaults(cls) -> dict[str, Any]:
+        """A new option's default must do what earlier releases did: it stands in for it in what they stored."""
+        return {flag(entry.name): entry.default for entry in fields(cls) if entry.metadata["decisive"]}
+
     def refuse_both(self, first: str, second: str, advice: str = "Give one of them") -> None:
         if getattr(self, first) is not None and getattr(self, second) is not None:
             raise ValueError(f"{flag(first)} and {flag(second)} exclude each other. {advice}")

@@ -76,6 +76,23 @@ def parse_lines(lines: Iterable[str], path: Path, first_number: int) -> Iterator
             yield _record(_parse(line.rstrip("\n"), path, number), path, "line", number)
 
 
+def strings_of(lines: list[bytes], name: str) -> list[str] | None:
+    """The field `name` of each line, far faster than records give it.
+
+    None unless every line is just one object with a string of exactly that name: `parse_lines` deals with the rest.
+    """
+    strings = []
+    try:
+        for line in map(bytes.decode, filter(None, lines)):
+            fields, end = _DECODER.raw_decode(line)
+            if end != len(line) or type(string := fields[name]) is not str:
+                return None
+            strings.append(string)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return strings
+
+
 def _json_lines(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
         number, line = next(((n, line) for n, line in enumerate(file, start=1) if line.strip()), (1, ""))

@@ -74,7 +74,7 @@ def _read(files: list[Path], options: PrepareOptions) -> Iterator[str]:
 
     for part in corpus.read_parts(files, options, Counter()):
         if isinstance(part, corpus.Lines):
-            yield from (piece.text for piece in corpus.documents(part.records(), options, Counter()))
+            yield from part.documents(options, Counter())
         else:
             yield utf8.decode(part.text, part.path) if isinstance(part, corpus.Excerpt) else part.text
 

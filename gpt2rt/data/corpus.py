@@ -14,7 +14,7 @@ import numpy as np
 
 from gpt2rt.data import utf8
 from gpt2rt.data.options import PrepareOptions
-from gpt2rt.records import Record, is_parquet, parse_lines, read_records
+from gpt2rt.records import Record, is_parquet, parse_lines, read_records, strings_of
 
 BLOCK = 1 << 20  # bytes
 
@@ -50,9 +50,12 @@ class Lines(NamedTuple):
     path: Path
     first_number: int
 
-    def records(self) -> Iterator[Record]:
-        lines = (utf8.decode(line, self.path) for line in self.text.split(b"\n"))
-        return parse_lines(lines, self.path, self.first_number)
+    def documents(self, options: PrepareOptions, dropped: Counter[str]) -> list[str]:
+        lines = self.text.split(b"\n")
+        if not options.drop_hosts and (texts := strings_of(lines, options.text_field)) is not None:
+            return texts
+        records = parse_lines((utf8.decode(line, self.path) for line in lines), self.path, self.first_number)
+        return list(_documents(records, options, dropped))
 
 
 Part = Piece | Excerpt | Lines
@@ -114,7 +117,7 @@ def read_parts(files: Iterable[Path], options: PrepareOptions, dropped: Counter[
             yield from _lines(file)
         else:
             columns = [options.text_field, *([options.url_field] if options.drop_hosts else [])]
-            yield from documents(read_records(file, columns), options, dropped)
+            yield from map(Piece, _documents(read_records(file, columns), options, dropped))
 
 
 def is_json_lines(path: Path) -> bool:
@@ -122,13 +125,13 @@ def is_json_lines(path: Path) -> bool:
     return path.is_file() and not is_parquet(path) and next(utf8.read_blocks(path, 256), b"").lstrip()[:1] == b"{"
 
 
-def documents(records: Iterable[Record], options: PrepareOptions, dropped: Counter[str]) -> Iterator[Piece]:
+def _documents(records: Iterable[Record], options: PrepareOptions, dropped: Counter[str]) -> Iterator[str]:
     hosts = {_host(host) for host in (options.drop_hosts or "").split(",") if host.strip()}
     for record in records:
         if hosts and _comes_from(record, options.url_field, hosts):
             dropped["host"] += 1
         else:
-            yield Piece(record.get(options.text_field, str, type(None)) or "")
+            yield record.get(options.text_field, str, type(None)) or ""
 
 
 def _host(url: str) -> str:

@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt2rt.data import corpus, utf8
-from gpt2rt.data.corpus import Excerpt, Lines, Part, Piece
+from gpt2rt.data.corpus import Excerpt, Lines, Part
 from gpt2rt.data.options import PrepareOptions
 from gpt2rt.engine import cpu_cores
 from gpt2rt.tokenizer import Tokenizer
@@ -44,32 +44,43 @@ class _Work:
 
     def __call__(self, parts: list[Part]) -> Encoded:
         dropped: Counter[str] = Counter()
-        found: list[Piece | Excerpt] = []
+        texts: list[str | bytes] = []
+        firsts: list[bool] = []
+        lasts: list[bool] = []
         for part in parts:
-            found += corpus.documents(part.records(), self.options, dropped) if isinstance(part, Lines) else [part]
-        pieces = [p for p in found if (p.text and not p.text.isspace()) or not (p.first and p.last)]
-        dropped["empty"] = len(found) - len(pieces)
-        ids, lengths = self._tokenize(pieces)
-        firsts, lasts = np.array([p.first for p in pieces], bool), np.array([p.last for p in pieces], bool)
+            found: Sequence[str | bytes]
+            if isinstance(part, Lines):
+                found, first, last = part.documents(self.options, dropped), True, True
+            else:
+                found, first, last = [part.text], part.first, part.last
+            kept = [text for text in found if (text and not text.isspace()) or not (first and last)]
+            dropped["empty"] += len(found) - len(kept)
+            texts += kept
+            firsts += [first] * len(kept)
+            lasts += [last] * len(kept)
+        is_first, is_last = np.array(firsts, bool), np.array(lasts, bool)
+
+        ids, lengths = self._tokenize(texts, parts)
         ids = ids.astype(np.uint16) if self.tokenizer.n_vocab <= 1 << 16 else ids
-        ids = np.insert(ids, (lengths.cumsum() - lengths)[firsts], self.tokenizer.eot_token)
-        return Encoded(ids, (lengths + firsts).cumsum(), firsts, lasts, dropped, sum(len(part.text) for part in parts))
+        ids = np.insert(ids, (lengths.cumsum() - lengths)[is_first], self.tokenizer.eot_token)
+        size = sum(len(part.text) for part in parts)
+        return Encoded(ids, (lengths + is_first).cumsum(), is_first, is_last, dropped, size)
 
-    def _tokenize(self, pieces: list[Piece | Excerpt]) -> tuple[np.ndarray, np.ndarray]:
-        if self.options.repair:
-            import ftfy
-
-            return self.tokenizer.encode_documents([ftfy.fix_text(_string(piece)) for piece in pieces], num_threads=1)
+    def _tokenize(self, texts: list[str | bytes], parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
         try:
-            return self.tokenizer.encode_documents([piece.text for piece in pieces], num_threads=1)
+            ready = map(_repaired, texts) if self.options.repair else texts
+            return self.tokenizer.encode_documents(ready, num_threads=1)
         except ValueError:
-            for piece in pieces:
-                _string(piece)  # names the file and the line, if the cause is a byte that is not UTF-8
+            for part in parts:
+                if isinstance(part, Excerpt):
+                    utf8.decode(part.text, part.path)  # names the file and the line, if a byte is not UTF-8
             raise
 
 
-def _string(piece: Piece | Excerpt) -> str:
-    return utf8.decode(piece.text, piece.path) if isinstance(piece, Excerpt) else piece.text
+def _repaired(text: str | bytes) -> str:
+    import ftfy
+
+    return ftfy.fix_text(text if isinstance(text, str) else text.decode())
 
 
 class Encoder:

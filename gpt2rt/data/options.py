@@ -39,3 +39,5 @@ class PrepareOptions(Options):
             raise ValueError("--separator must not be empty")
         if self.drop_hosts is not None and not self.drop_hosts.replace(",", "").strip():
             raise ValueError("--drop-hosts names no host")
+        if self.url_field != "url" and self.drop_hosts is None:
+            raise ValueError("--url-field is read only by --drop-hosts")

@@ -82,7 +82,9 @@ def _fingerprint(files: list[Path], val_files: list[Path], options: PrepareOptio
         status = file.stat()
         return str(file.resolve()), status.st_size, status.st_mtime_ns if file.is_file() else os.urandom(8).hex()
 
-    job = [list(map(stamp, files)), list(map(stamp, val_files)), options.decisive(), tokenizer.fingerprint]
+    defaults = options.decisive_defaults()
+    chosen = {name: value for name, value in sorted(options.decisive().items()) if value != defaults[name]}
+    job = [list(map(stamp, files)), list(map(stamp, val_files)), chosen, tokenizer.fingerprint]
     return hashlib.sha256(json.dumps(job).encode()).hexdigest()[:32]
 
 

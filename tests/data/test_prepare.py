@@ -8,6 +8,7 @@ import shutil
 import threading
 import tracemalloc
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -22,6 +23,7 @@ from gpt2rt.data.options import PrepareOptions
 from gpt2rt.data.prepare import prepare
 from gpt2rt.data.shards import ShardWriter
 from gpt2rt.locks import exclusive
+from gpt2rt.options import option
 from tests.checkpoints import END_OF_TEXT
 
 DOCUMENTS = ["The cat sat.\nOn the mat.", "Café 👍 <|endoftext|> is text", 'She said "no",\ttwice']
@@ -96,6 +98,12 @@ def test_every_form_gives_the_same_ids(run, stored, ids_of, form):
     statistics = run(FORMS[form]())
     assert stored() == ids_of(*DOCUMENTS) and stored().count(END_OF_TEXT) == 3
     assert (statistics["documents"], statistics["train_tokens"]) == (3, len(stored()))
+
+
+def test_tidy_jsonl_needs_no_records(run, stored, ids_of, monkeypatch):
+    monkeypatch.setattr(corpus, "parse_lines", None)
+    assert run({"a.jsonl": JSONL + '\n{"text": " "}'})["dropped"]["empty"] == 1
+    assert stored() == ids_of(*DOCUMENTS)
 
 
 @given(
@@ -212,7 +220,10 @@ def test_memory_does_not_grow_with_the_corpus(run, tmp_path, monkeypatch):
         ({"a.jsonl": JSONL + "{oops}\n"}, {}, r"a\.jsonl, line 4: not valid JSON"),
         ({"a.jsonl": JSONL + '\n{"body": ""}'}, {}, r"a\.jsonl, line 5: there is no field 'text', only 'body'"),
         ({"a.jsonl": '{"text": ["a"]}'}, {}, r"line 1: 'text' must be text"),
+        ({"a.jsonl": JSONL + '{"text": "a"} {"text": "b"}'}, {}, r"line 4: not valid JSON"),
+        ({"a.jsonl": JSONL + '"text"'}, {}, r"line 4: a record must be a JSON object"),
         ({"a.txt": b"fine\ncaf\xe9"}, {}, r"a\.txt, line 2: not valid UTF-8"),
+        ({"a.txt": b"fine\ncaf\xe9"}, {"repair": True}, r"a\.txt, line 2: not valid UTF-8"),
         ({"a.jsonl": JSONL.encode() + b'{"text": "caf\xe9"}'}, {}, r"a\.jsonl, line 4: not valid UTF-8"),
         ({"a.txt.gz": gzip.compress(TEXT.encode())[:-99]}, {}, "truncated"),
         ({"a.parquet": "text"}, {}, "cannot be read as Parquet"),
@@ -224,6 +235,7 @@ def test_memory_does_not_grow_with_the_corpus(run, tmp_path, monkeypatch):
         ({"a.txt": "a"}, {"drop_hosts": "x.org"}, "needs records with a URL"),
         ({"a.txt": "a"}, {"text_field": "body"}, "needs records"),
         ({"a.jsonl": JSONL}, {"drop_hosts": "x.org"}, "there is no field 'url'"),
+        ({"a.jsonl": JSONL}, {"url_field": "link"}, "only by --drop-hosts"),
         ({"a.jsonl": JSONL}, {"separator": "--"}, "splits text files"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -246,6 +258,18 @@ def test_shards_are_kept_unless_overwriting_is_asked_for(run, stored, ids_of, tm
     assert stored() == ids_of(TEXT)
     run({"a.txt": "new"}, overwrite=True)
     assert stored() == ids_of("new") and len(list(tmp_path.glob("out/*.bin"))) == 1
+
+
+def test_an_option_of_a_later_release_leaves_the_job_the_same(run, monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(PrepareOptions):
+        lower_case: bool = option(False, help="")
+
+    first = run({"a.txt": "text"})
+    monkeypatch.setitem(globals(), "PrepareOptions", Later)
+    assert run({}) == first
+    with pytest.raises(FileExistsError):
+        run({}, lower_case=True)
 
 
 def test_a_full_disk_names_the_folder(run, tmp_path, monkeypatch):
