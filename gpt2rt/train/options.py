@@ -93,6 +93,8 @@ class TrainOptions(LoopOptions, _Subject):
             raise ValueError(f"--preset must be one of {', '.join(PRESETS)}, not {self.preset!r}")
         if self.fsdp and (self.sample_tokens or self.sample_prompt):
             raise ValueError("samples need the whole model on one device, which --fsdp avoids")
+        if self.eval_every == 0 and (self.sample_tokens or self.sample_prompt):
+            raise ValueError("samples are drawn at each validation, and --eval-every 0 leaves none")
 
     @property
     def from_scratch(self) -> bool:

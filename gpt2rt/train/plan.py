@@ -19,8 +19,11 @@ from gpt2rt.train import estimate
 from gpt2rt.train.loop import compute_dtype
 from gpt2rt.train.options import TrainOptions
 
+IDENTITY_DEFAULTS = TrainOptions.decisive_defaults() | asdict(GPT2Config())
+
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _PADDING = 256  # rows that an embedding may have beyond its tokenizer's last id
+_LEAST_STEPS = 100  # in an epoch, where a GPU's default batch can be made small enough
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +102,7 @@ def make_plan(options: TrainOptions, device: torch.device, ranks: int) -> Plan:
         raise ValueError("samples need a tokenizer, and neither the model nor the data has one. Give --tokenizer")
 
     seq_len = _seq_len(options, config, dataset, device)
-    batch_size, micro_batch_size = _batch_sizes(options, config, seq_len, device, ranks)
+    batch_size, micro_batch_size = _batch_sizes(options, config, seq_len, dataset, device, ranks)
     steps = options.steps
     if steps is None and dataset:
         steps = math.ceil((options.epochs or 1) * ((len(dataset.train) - 1) // seq_len) / batch_size)
@@ -177,7 +180,7 @@ def _seq_len(options: TrainOptions, config: GPT2Config, dataset: Dataset | None,
 
 
 def _batch_sizes(
-    options: TrainOptions, config: GPT2Config, seq_len: int, device: torch.device, ranks: int
+    options: TrainOptions, config: GPT2Config, seq_len: int, dataset: Dataset | None, device: torch.device, ranks: int
 ) -> tuple[int, int]:
     """Sequences a step, and sequences a pass."""
     usual = 4
@@ -185,7 +188,6 @@ def _batch_sizes(
         room = 0.8 * _capacity(device)
         needs = {n: sum(_memory(options, config, n * seq_len, device, ranks).values()) for n in (2, 4, 8, 16, 32)}
         usual = max((n for n, size in needs.items() if size <= room), default=1)
-    usual = options.micro_batch_size or usual
 
     if options.batch_tokens:
         unit = seq_len * ranks
@@ -194,8 +196,10 @@ def _batch_sizes(
                 f"--batch-tokens must be a multiple of {unit} (the sequence length times the devices), "
                 f"such as {max(round(options.batch_tokens / unit), 1) * unit}"
             )
-        return options.batch_tokens // seq_len, min(usual, options.batch_tokens // unit)
-    batch_size = options.batch_size or usual * ranks
+        return options.batch_tokens // seq_len, min(options.micro_batch_size or usual, options.batch_tokens // unit)
+    if device.type == "cuda" and dataset:  # a full batch would finish a book in ten steps, and learn little from it
+        usual = min(usual, max(len(dataset.train) // (_LEAST_STEPS * seq_len * ranks), 1))
+    batch_size = options.batch_size or max(usual, options.micro_batch_size or 1) * ranks
     if batch_size % ranks:
         raise ValueError(f"--batch-size counts sequences over all {ranks} devices, so it must be a multiple of {ranks}")
     return batch_size, min(options.micro_batch_size or batch_size, batch_size // ranks)

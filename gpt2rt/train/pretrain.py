@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from gpt2rt.train.batches import Windows
 from gpt2rt.train.export import export, model_files
 from gpt2rt.train.loop import Task, Watcher, compute_dtype, derived_seed, fit
 from gpt2rt.train.parallel import Parallel, World, local, local_rows
-from gpt2rt.train.plan import Plan
+from gpt2rt.train.plan import IDENTITY_DEFAULTS, Plan
 from gpt2rt.train.run import Record
 from gpt2rt.train.step import autocast
 
@@ -44,7 +44,7 @@ def pretrain(plan: Plan, world: World, watcher: Watcher | None = None) -> Record
     with ExitStack() as stack:
         with world.together():
             if world.rank == 0:
-                stack.enter_context(run.claim(folder, plan.identity()))
+                stack.enter_context(run.claim(folder, plan.identity(), IDENTITY_DEFAULTS))
         if world.largest(int((folder / run.MODEL / "config.json").exists())):  # it appears whole, and last of all
             return run.last_record(folder)
         model, parallel = build_model(plan, world)
@@ -53,7 +53,7 @@ def pretrain(plan: Plan, world: World, watcher: Watcher | None = None) -> Record
 
         def evaluate(step: int) -> Record:
             results = _validate(plan, held_out, parallel) if len(held_out) else {}
-            return results | ({"sample": sample(model)} if sample and step and world.rank == 0 else {})
+            return results | (sample(model) if sample and step and world.rank == 0 else {})
 
         batch = partial(windows.training_batch, batch_size=plan.batch_size, seed=options.seed)
         files = model_files(plan.config, plan.tokenizer)
@@ -108,10 +108,10 @@ def _validate(plan: Plan, held_out: Windows, parallel: Parallel) -> Record:
     return {"val_loss": loss, "val_perplexity": math.exp(min(loss, 700))}
 
 
-def _sampler(plan: Plan) -> Callable[[GPT2], str] | None:
+def _sampler(plan: Plan) -> Callable[[GPT2], Record] | None:
     """Each sample uses the same random numbers, so that samples differ only by what the model has learned."""
     options, tokenizer = plan.options, plan.tokenizer
-    if tokenizer is None or options.fsdp or options.sample_tokens == 0:
+    if tokenizer is None or options.fsdp or 0 in (options.sample_tokens, options.eval_every):
         return None
     prompt = tokenizer.encode_ordinary(options.sample_prompt) or [tokenizer.eot_token]
     room = plan.config.n_positions - len(prompt)
@@ -119,11 +119,29 @@ def _sampler(plan: Plan) -> Callable[[GPT2], str] | None:
         raise ValueError(f"the sample and its prompt do not fit in the model's context of {plan.config.n_positions}")
     count = options.sample_tokens or min(48, room)
 
-    def sample(model: GPT2) -> str:
+    def sample(model: GPT2) -> Record:
         ids = torch.tensor([prompt], device=plan.device)
-        ids = model.generate(ids, max_new_tokens=count, temperature=0.8, top_k=40, seed=options.seed)
-        live.forget(model)  # the engine's copy of the weights, and its cache, would take the next step's memory
+        with _room_for_engine(model):
+            try:
+                ids = model.generate(ids, max_new_tokens=count, temperature=0.8, top_k=40, seed=options.seed)
+            except (torch.OutOfMemoryError, MemoryError):
+                warnings.warn("no sample: there is no memory for the engine's copy of the weights", stacklevel=2)
+                return {}
         known = [i for i in ids[0, len(prompt) :].tolist() if i < tokenizer.n_vocab]  # an embedding may be padded
-        return options.sample_prompt + tokenizer.decode(known)
+        return {"sample": options.sample_prompt + tokenizer.decode(known)}
 
     return sample
+
+
+@contextmanager
+def _room_for_engine(model: GPT2) -> Iterator[None]:
+    """Lend the step's memory to `generate`, and take it back.
+
+    On a GPU each engine has a stream of its own, and PyTorch keeps freed memory for the stream that had it.
+    """
+    torch.cuda.empty_cache()
+    try:
+        yield
+    finally:
+        live.forget(model)
+        torch.cuda.empty_cache()

@@ -23,8 +23,11 @@ Record = dict[str, Any]  # a line of the log
 
 
 @contextmanager
-def claim(folder: Path, identity: Mapping[str, Any]) -> Iterator[None]:
-    """Hold the folder for the run that `identity` describes. Refuse one that is in use, or holds another run's work."""
+def claim(folder: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[None]:
+    """Hold the folder for the run that `identity` describes. Refuse one that is in use, or holds another run's work.
+
+    `defaults` stand for the entries that did not exist in the release that began the run.
+    """
     with exclusive(folder, "a run that is still going"):
         identity = json.loads(json.dumps(identity))
         work = [name for name in (METRICS, CHECKPOINTS, MODEL) if _has_content(folder / name)]
@@ -32,7 +35,7 @@ def claim(folder: Path, identity: Mapping[str, Any]) -> Iterator[None]:
             with atomic_path(folder / _IDENTITY) as file:
                 file.write_text(json.dumps({"version": VERSION, "identity": identity}, indent=2) + "\n")
         elif (folder / _IDENTITY).exists():
-            _check_same(folder, identity)
+            _check_same(folder, identity, defaults)
         else:
             raise FileExistsError(f"{folder / work[0]} exists and is not from a run of gpt2rt. Choose another --out")
         yield
@@ -42,10 +45,11 @@ def _has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
 
 
-def _check_same(folder: Path, identity: Mapping[str, Any]) -> None:
+def _check_same(folder: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     stored = read_json(folder / _IDENTITY)
     if (version := stored.get("version")) != VERSION or not isinstance(theirs := stored.get("identity"), dict):
         raise ValueError(f"{folder} has format version {version}, and this gpt2rt resumes version {VERSION}")
+    theirs = {**defaults, **theirs}
     if changed := [name for name in {**identity, **theirs} if theirs.get(name) != identity.get(name)]:
         differences = "; ".join(f"{name} was {theirs.get(name)}, not {identity.get(name)}" for name in changed[:4])
         raise FileExistsError(

@@ -42,7 +42,7 @@ def test_from_text_to_a_model_that_generates_what_it_learned(tmp_path, tiny_fold
 @pytest.mark.gpu
 def test_defaults_on_a_gpu(tmp_path, subject, cli):
     status, _, error = cli("train", "--data", subject["data"], "--model", subject["model"], "--out", tmp_path)
-    assert status == 0 and "on 1 x cuda in bf16" in error and "of 32 x 128 tokens" in error
+    assert status == 0 and "on 1 x cuda in bf16" in error and " x 128 tokens" in error
     first, *_, last = log(tmp_path)
     assert last["val_loss"] < first["initial_val_loss"] and last["sample"]
 
@@ -105,6 +105,7 @@ def test_a_dry_run_allocates_and_writes_nothing(tmp_path, cli):
         ({"warmup_steps": 7}, "only 6 steps"),
         ({"batch_size": None, "batch_tokens": 100}, "such as 96"),
         ({"sample_tokens": 128}, "do not fit"),
+        ({"sample_tokens": 8, "eval_every": 0}, "leaves none"),
         ({"device": "cuda:99"}, "there is no device cuda:99"),
         ({"fsdp": True}, "torchrun"),
         ({"devices": 2}, "torchrun"),

@@ -39,11 +39,24 @@ def test_defaults_suit_the_starting_point(subject, data):
         ({"batch_tokens": 8192}, (64, 4)),
         ({"batch_tokens": 256}, (2, 1)),
         ({}, (8, 4)),
+        ({"micro_batch_size": 1}, (8, 1)),
+        ({"micro_batch_size": 6}, (12, 6)),
     ],
 )
 def test_accumulation_happens_only_when_asked_for(subject, options, sizes):
     planned = plan(ranks=2, **subject, **options)
     assert (planned.batch_size, planned.micro_batch_size) == sizes
+
+
+def test_a_gpus_default_batch_leaves_a_small_corpus_enough_steps(subject, monkeypatch):
+    monkeypatch.setattr("gpt2rt.train.plan._capacity", lambda _: 80 * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    many, few, accumulated = (
+        make_plan(TrainOptions(**subject, **options), torch.device("cuda", 0), 1)
+        for options in ({"seq_len": 2}, {"seq_len": 64}, {"seq_len": 64, "batch_tokens": 8192})
+    )
+    assert many.batch_size == accumulated.micro_batch_size == 32
+    assert 1 < few.batch_size < 32 and 100 <= few.options.steps < 150
 
 
 def test_a_model_from_scratch_starts_as_in_the_paper(tmp_path, data):

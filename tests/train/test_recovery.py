@@ -240,6 +240,41 @@ def test_another_run_is_refused(tmp_path, options, undisturbed, cli, change, nam
     assert contents(undisturbed) == before
 
 
+def test_a_run_from_before_an_option_existed_resumes_with_its_default(tmp_path, options, undisturbed):
+    stop_at(3, tmp_path, **options)
+    stored = json.loads((tmp_path / "run.json").read_text())
+    for name in ("--clip", "--document-attention", "layer_norm_epsilon"):
+        del stored["identity"][name]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    with pytest.raises(FileExistsError, match=r"--clip was 1\.0, not 2\.0"):
+        train(tmp_path, **options, clip=2)
+    train(tmp_path, **options)
+    assert_identical(tmp_path, undisturbed)
+
+
+def test_no_memory_for_a_sample_does_not_end_the_run(tmp_path, options, undisturbed, monkeypatch):
+    def generate(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(GPT2, "generate", generate)
+    with pytest.warns(UserWarning, match="no sample"):
+        train(tmp_path, **options, sample_tokens=4)
+    assert_identical(tmp_path, undisturbed)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter; a GPU has a test of its own")
+def test_the_fused_step_is_saved_sampled_and_resumed(tmp_path, options, monkeypatch):
+    """The parameters and moments are then views of flat buffers."""
+    from gpt2rt.train.cuda_step import CudaStep
+
+    monkeypatch.setattr(loop, "make_step", CudaStep)
+    options = options | {"steps": 3, "eval_every": 2, "sample_tokens": 2}
+    train(tmp_path / "undisturbed", **options)
+    stop_at(2, tmp_path / "run", **options)
+    train(tmp_path / "run", **options)
+    assert_identical(tmp_path / "run", tmp_path / "undisturbed")
+
+
 def test_data_and_weights_are_known_by_content(tmp_path, subject, tiny_config):
     stop_at(2, tmp_path / "run", **subject)
     moved = {name: shutil.copytree(folder, tmp_path / name) for name, folder in subject.items()}
