@@ -29,7 +29,7 @@ from gpt2rt.engine import Engine, devices
 inputs = Inputs(model=sys.argv[1], device=sys.argv[2], random_weights=True)
 engine = Engine(devices.choose_runner(inputs.device, "fp16")(inputs.config, inputs.tensors, ()))
 start = time.perf_counter()
-next(engine.stream_tokens(inputs.tokens(1, 128).tolist(), 128))
+engine.generate(inputs.tokens(1, 128).tolist(), 1)
 print(time.perf_counter() - start)
 """
 

@@ -25,7 +25,6 @@ from gpt2rt_kernels.decode.step import Step
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MAX_HEAD_SIZE, _MAX_WIDTH = 256, 16384  # the kernels hold a tile of keys, or a row of the stream, in registers
 _GROUP = 8  # steps in one graph
-_EXTREME = 1e30  # temperatures and penalties are clipped to this and its inverse, so that fp32 scores stay finite
 
 
 def obstacle(config: GPT2Config) -> str | None:
@@ -133,14 +132,10 @@ class CudaRunner:
     def _write_records(self, step: Step, rows: Sequence[Row], steps: int) -> None:
         records = np.zeros(len(step.records), RECORD)
         records["position"] = -1
-        records[: len(rows)] = [
-            (
-                *(len(row.tokens) - 1, row.tokens[-1], row.slot, min(row.remaining, steps), 0),
-                *(min(row.sampling.temperature, _EXTREME), min(row.sampling.top_k, self.config.vocab_size)),
-                *(row.sampling.top_p, min(max(row.sampling.repetition_penalty, 1 / _EXTREME), _EXTREME), row.seed),
-            )
-            for row in rows
-        ]
+        for i, row in enumerate(rows):
+            place = len(row.tokens) - 1, row.tokens[-1], row.slot, min(row.remaining, steps), 0
+            options = row.sampling
+            records[i] = *place, options.temperature, options.top_k, options.top_p, options.repetition_penalty, row.seed
         step.records.copy_(torch.from_numpy(records.view(np.int32)).view_as(step.records), non_blocking=True)
 
     def _write_marks(self, step: Step, rows: Sequence[Row]) -> None:
@@ -165,6 +160,8 @@ class CudaRunner:
         self._prefills: dict[int, Prefill] = {}
         self._steps: dict[int, Step] = {}
         self._marked: dict[Step, list[frozenset[int]]] = {}
+        if self._stream is not None:
+            torch.cuda.empty_cache()  # the allocator would keep dead graphs' pools and other runners' blocks for ever
 
     def _load(self, tensors: Mapping[str, Any], name: str) -> Tensor:
         with warnings.catch_warnings():

@@ -20,17 +20,11 @@ _EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so t
 
 @triton.jit
 def _load_tile(
-    cache: tl.tensor,
-    start: tl.tensor,
-    count: tl.tensor,
-    SIZE: tl.constexpr,
-    DEPTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    matrix: tl.tensor, start: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Loading it flat is what keeps DEPTH inside each thread."""
-    t, d = start + tl.arange(0, DEPTH * GROUPS)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    return tl.load(cache + t * SIZE + d, (t < count) & (d < SIZE), 0.0).reshape(DEPTH, GROUPS, BLOCK_D)
+    """Rows from `start` on, of `count` in all. Loading them flat is what keeps the first axis inside each thread."""
+    t, d = start + tl.arange(0, SHAPE[0] * SHAPE[1])[:, None], tl.arange(0, SHAPE[2])[None, :]
+    return tl.load(matrix + t * STRIDE + d, (t < count) & (d < SIZE), 0.0).reshape(SHAPE[0], SHAPE[1], SHAPE[2])
 
 
 @triton.jit
@@ -95,11 +89,11 @@ def attend(
     t = tl.arange(0, DEPTH)[:, None, None] * GROUPS + group
     base = (slot.to(tl.int64) * HEADS + head) * length * SIZE
     keys, values = keys + base, values + base
-    k = _load_tile(keys, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D)
-    v = _load_tile(values, split * TILE, count, SIZE, DEPTH, GROUPS, BLOCK_D)
+    k = _load_tile(keys, split * TILE, count, SIZE, SIZE, (DEPTH, GROUPS, BLOCK_D))
+    v = _load_tile(values, split * TILE, count, SIZE, SIZE, (DEPTH, GROUPS, BLOCK_D))
     if weight is not None:
-        n, columns = part * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
-        w = tl.load(weight + n[:, None] * WIDTH + head * SIZE + columns, (n[:, None] < WIDTH) & (columns < SIZE), 0.0)
+        n = part * BLOCK_N + tl.arange(0, BLOCK_N // GROUPS)[:, None, None] * GROUPS + group
+        w = _load_tile(weight + head * SIZE, part * BLOCK_N, WIDTH, WIDTH, SIZE, (BLOCK_N // GROUPS, GROUPS, BLOCK_D))
         b = tl.load(bias + n, (n < WIDTH) & (head == 0), 0.0)
     if split + part == 0:
         held = splits * TILE
@@ -116,8 +110,8 @@ def attend(
     acc = tl.zeros((1, GROUPS, BLOCK_D), tl.float32)
     peak, total, acc = _absorb(peak, total, acc, q, k, v, split * TILE + t < count)
     for start in range((split + splits) * TILE, count, splits * TILE):
-        k = _load_tile(keys, start, count, SIZE, DEPTH, GROUPS, BLOCK_D)
-        v = _load_tile(values, start, count, SIZE, DEPTH, GROUPS, BLOCK_D)
+        k = _load_tile(keys, start, count, SIZE, SIZE, (DEPTH, GROUPS, BLOCK_D))
+        v = _load_tile(values, start, count, SIZE, SIZE, (DEPTH, GROUPS, BLOCK_D))
         peak, total, acc = _absorb(peak, total, acc, q, k, v, start + t < count)
     peak, total, acc = _absorb(peak, total, acc, q, new_k, new_v, (group == 0) & (split == 0))
     if split + part == 0:
@@ -139,7 +133,7 @@ def attend(
         y, log_total = _merge(log_totals, 1.0, outputs)
 
     if weight is not None:
-        update = tl.sum(w.to(tl.float32) * y.reshape(1, BLOCK_D), 1) + b
+        update = tl.sum(w.to(tl.float32) * y, 2, keep_dims=True) + b
         tl.atomic_add(out + row * WIDTH + n, residual.to_fixed(update), n < WIDTH, sem="relaxed")
     else:
         tl.store(out + row * WIDTH + head * SIZE + d, y, d < SIZE)

@@ -29,9 +29,8 @@ def _summary_kernel(
         rows, tokens = row + tl.arange(0, product.rows), column + tl.arange(0, product.columns)[None, :]
         inside = rows < n_rows
         target = tl.load(targets + rows, inside, -1)
-        logits = tl.where(
-            tokens < product.outputs, multiply(x_tiles, weight_tiles, tile, n_rows, product), -float("inf")
-        )
+        logits = multiply(x_tiles, weight_tiles, tile, n_rows, product)[0]
+        logits = tl.where(tokens < product.outputs, logits, -float("inf"))
 
         at, peak = (column // product.columns).to(tl.int64) * n_rows + rows, tl.max(logits, 1)
         tl.store(peaks + at, peak, inside)

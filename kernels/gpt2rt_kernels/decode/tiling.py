@@ -41,7 +41,7 @@ def choose(model: Model, batch: int, card: Gpu) -> Plan:
     # A warp takes a whole row of a wide product, and all four share a row of a narrow one.
     qkv, up = (_gemv(model, outputs, width, 256, 4, card) for outputs in (3 * width, hidden))
     projection, down = (_gemv(model, width, inputs, 1024, 1, card) for inputs in (width, hidden))
-    outputs = min(2**14 // _row_bytes(model), power_of_two(width))
+    outputs = 2**14 // _row_bytes(model)  # 16 KB of the projection for each program of the attention
     if batch * heads * cdiv(width, outputs) <= 1.25 * card.processors:  # about one wave, though heads are repeated
         return Plan(True, qkv, _attention(model, batch, outputs, card), None, up, down, *ends)
     return Plan(True, qkv, _attention(model, batch, 0, card), projection, up, down, *ends)

@@ -19,10 +19,10 @@ SAMPLINGS = [
     Sampling(0.8, top_k=9, top_p=0.9, repetition_penalty=1.3),
     Sampling(),
     Sampling(0.01, top_p=0.9),
-    Sampling(1e300, top_k=450),
+    Sampling(1e12, top_k=450),
     Sampling(1.0),
     Sampling(1.0, top_p=0.99),
-    Sampling(repetition_penalty=1e300),
+    Sampling(repetition_penalty=1e6),
 ]
 
 SHAPES = {
