@@ -63,7 +63,8 @@ def cache_budget(runner: Runner) -> int:
     if (device := getattr(runner, "device", None)) is not None and device.type == "cuda":
         import torch
 
-        budget = torch.cuda.mem_get_info(device)[0] // 4
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # after training, nearly all
+        budget = (torch.cuda.mem_get_info(device)[0] + idle) // 4
     return max(budget, runner.config.n_positions * runner.token_bytes)
 
 

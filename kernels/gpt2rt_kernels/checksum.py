@@ -21,7 +21,7 @@ _MAX_PARTS = 512  # programs for each tensor: enough for the largest to fill the
 
 
 @triton.jit
-def _checksum_kernel(table, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _checksum_kernel(table: tl.tensor, BLOCK: tl.constexpr) -> None:
     entry = table + 3 * tl.program_id(1)  # address, words, checksum
     words, count = tl.load(entry).to(tl.pointer_type(tl.uint32)), tl.load(entry + 1)
     start = tl.program_id(0).to(tl.int64) * BLOCK

@@ -260,6 +260,15 @@ def test_options_are_checked_before_the_model_is_looked_for(tmp_path, options, m
         Engine.from_pretrained(tmp_path / "missing", **options)
 
 
+def test_memory_that_pytorch_holds_idle_counts_as_free(monkeypatch):
+    runner = ToyRunner()
+    runner.device = torch.device("cuda:0")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (400, 10_000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 9_000)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 1_000)
+    assert devices.cache_budget(runner) == 2_100
+
+
 @pytest.mark.gpu
 def test_a_gpu_where_triton_cannot_start_falls_back_and_says_why(tiny_folder, engine, monkeypatch, caplog):
     monkeypatch.setattr("gpt2rt.backend.triton_obstacle", lambda device: "this test has no C compiler")
