@@ -34,7 +34,11 @@ def obstacle(model: Any, arguments: dict[str, Any]) -> str | None:
     if (shape := token_shape(arguments)) is None:
         return "the inputs are malformed"
 
-    cache, past = arguments.get(CACHE), 0
+    cache, past, use_cache = arguments.get(CACHE), 0, _option(model, arguments, "use_cache")
+    if (cache is not None or use_cache) and len({block.attn.layer_idx for block in model.h}) < len(model.h):
+        return "two blocks share a layer of the cache"
+    if use_cache and "position_ids" in arguments and _checkpointing(model) and not torch.is_grad_enabled():
+        return "a cache was asked for under gradient checkpointing"  # releases differ on whether documents stay apart
     if cache is not None:
         if type(cache) is not DynamicCache:
             return f"the cache is a {type(cache).__name__}"
@@ -98,12 +102,9 @@ def forward(model: Any, arguments: dict[str, Any], call: Call) -> Any:
         update = update + model.wte(types.reshape(-1, time))
 
     context = blocks.Context(key_mask, starts, cache, frozenset(changed), call.patch.backend)
-    on_triton = uses_triton(context.backend, update)
-    call.ran_on = call.ran_on or ("Triton kernels" if on_triton else "PyTorch twins")
+    call.ran_on = call.ran_on or ("Triton kernels" if uses_triton(context.backend, update) else "PyTorch twins")
     states: list[Tensor] | None = [] if _option(model, arguments, "output_hidden_states") else None
     hidden = _run_blocks(model, update, context, states)
-    if on_triton:
-        differentiable_once(hidden)
     hidden = hidden.view(-1, *shape[1:], hidden.shape[-1])
     output = BaseModelOutputWithPastAndCrossAttentions(
         last_hidden_state=hidden,
@@ -111,17 +112,6 @@ def forward(model: Any, arguments: dict[str, Any], call: Call) -> Any:
         **{CACHE: cache if use_cache else None},
     )
     return output if _option(model, arguments, "return_dict") else output.to_tuple()
-
-
-def differentiable_once(result: Tensor) -> None:
-    """A fused op's gradient has no graph of its own, so a second derivative through it would silently lack terms."""
-
-    def check(_: Tensor) -> None:
-        if torch.is_grad_enabled():
-            raise RuntimeError("a patched model has no second derivatives (create_graph=True): gpt2rt.unpatch it first")
-
-    if result.requires_grad:
-        result.register_hook(check)
 
 
 def _run_blocks(model: Any, update: Tensor, context: blocks.Context, states: list[Tensor] | None) -> Tensor:

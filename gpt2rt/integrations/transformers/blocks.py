@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.models.gpt2 import modeling_gpt2
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2Block
 from transformers.pytorch_utils import Conv1D
 
 from gpt2rt import ops
 from gpt2rt.backend import Backend
-from gpt2rt.integrations.transformers.stock import GELU_FORMS, difference, drop_rate, gelu_difference
+from gpt2rt.integrations.transformers.stock import GELU_FORMS, difference, drop_rate, gelu_difference, is_original
 
 
 class Context(NamedTuple):
@@ -35,16 +37,48 @@ def obstacle(model: Any) -> str | None:
         return f"attn_implementation is {attention!r}"
     if not getattr(model.config, "is_causal", True):
         return "attention is not causal"
+    if name := _replaced_function(attention):
+        return f"transformers' {name} has been replaced"
     if how := difference(model.drop, nn.Dropout):
         return f"drop {how}"
     for block in model.h:
         if how := difference(block, GPT2Block):
             return f"a block {how}"
-        if how := difference(block.attn, GPT2Attention):
+        if how := difference(block.attn, GPT2Attention) or _attention_difference(block.attn, attention):
             return f"a block's attn {how}"
         for name in ("attn_dropout", "resid_dropout"):
             if how := difference(block.attn._modules[name], nn.Dropout):
                 return f"a block's attn.{name} {how}"
+    return None
+
+
+def _replaced_function(attention: str) -> str | None:
+    """The first of the functions behind this kind of attention that a program has swapped for another."""
+    attend = modeling_gpt2.ALL_ATTENTION_FUNCTIONS.get(attention, modeling_gpt2.eager_attention_forward)
+    functions = {
+        f"{attention}_attention_forward": attend,
+        f"{attention}_mask": ALL_MASK_ATTENTION_FUNCTIONS[attention],
+        "create_causal_mask": modeling_gpt2.create_causal_mask,
+    }
+    return next((name for name, function in functions.items() if not is_original(function, name)), None)
+
+
+def _attention_difference(attn: Any, attention: str) -> str | None:
+    """For the attributes that transformers reads at each call, and programs therefore edit."""
+    if not attn.is_causal:
+        return "is not causal"
+    if attn.config._attn_implementation != attention:
+        return "has its own attn_implementation"
+    if attn.num_heads * attn.head_dim != attn.split_size:
+        return "has sizes that disagree"
+    if not isinstance(attn.scaling, int | float) or not attn.scaling > 0:
+        return "has a scaling that is not a positive number"
+    if attention == "eager" and attn.reorder_and_upcast_attn:  # this form alone calls the dropout module
+        name = "_upcast_and_reordered_attn"
+        if not is_original(getattr(attn, name), f"GPT2Attention.{name}"):
+            return f"has a replaced {name}"
+        if attn.training != attn.attn_dropout.training:
+            return "is not in the mode of its dropout"
     return None
 
 

@@ -5,6 +5,7 @@ apart and rebuild, so here the tensor itself is lazy. A stand-in without storage
 graph and answers for their shape and type. Any other use gets the values, whose gradient goes back to the stand-in.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,16 @@ _METHODS = ("size", "dim", "numel", "is_floating_point", "is_inference", "float"
 _NEED_NO_VALUES = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES] + [getattr(Tensor, name) for name in _METHODS]
 )
+_NOT_IN_THE_LOSS = (
+    "a patched model does not compute its loss from these logits, so the gradient of that loss never passes through "
+    "them: compute the loss from the logits yourself, or gpt2rt.unpatch the model"
+)
 
 
 def deferred_logits(hidden: Tensor, weight: Tensor, backend: Backend) -> Tensor:
     """`ops.logits(hidden, weight)` as it would be now, however much later it is used."""
-    return _Defer.apply(hidden, weight, backend)
+    # The caller may hold `hidden` too, and outside autograd nothing stops an edit in place.
+    return _Defer.apply(hidden if hidden.requires_grad else hidden.clone(), weight, backend)
 
 
 class DeferredLogits(Tensor):
@@ -46,11 +52,13 @@ class DeferredLogits(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NEED_NO_VALUES:
+        if func in _NEED_NO_VALUES and args[0]._result is None:  # an edit in place may have changed the answer since
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         if func is Tensor.clone and args[0]._result is None and not kwargs and not torch.is_grad_enabled():
             return cls._make(args[0]._compute, args[0].shape, args[0])  # DDP clones every output
+        if func in (Tensor.retain_grad, Tensor.register_hook):
+            warnings.warn(_NOT_IN_THE_LOSS, stacklevel=2 if func is Tensor.retain_grad else 4)
         args, kwargs = tree_map_only(cls, cls._filled, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -80,6 +88,8 @@ class _Defer(torch.autograd.Function):
     def backward(ctx: Any, d_logits: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_logits is None:
             return None, None, None
+        if torch.is_grad_enabled():  # the copy of the head has no graph, so a derivative would silently lack terms
+            raise RuntimeError("logits that came with labels have no second derivatives (create_graph=True)")
         hidden, weight = ctx.saved_tensors
         d_logits = d_logits.to(weight.dtype)
         with torch.autocast(*ctx.autocast):

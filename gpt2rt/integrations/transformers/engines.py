@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, GPT2LMHeadModel, GPT2Model
+from transformers import GPT2LMHeadModel, GPT2Model
 
 from gpt2rt.backend import Backend
 from gpt2rt.config import GPT2Config
@@ -15,11 +15,17 @@ from gpt2rt.integrations.transformers.stock import (
     class_obstacle,
     difference,
     has_hooks,
+    is_original,
     surroundings_obstacle,
 )
 
 # The engine stands in for these steps of transformers' loop. Prompt tuning, for one, replaces the first.
-_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+_STEPS = (
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_prefill",
+    "_has_unfinished_sequences",
+)
 
 
 def obstacle(model: Any) -> str | None:
@@ -33,7 +39,7 @@ def obstacle(model: Any) -> str | None:
         if has_hooks(module):
             return f"{name} has hooks"
     for name in _STEPS:
-        if getattr(getattr(model, name, None), "__func__", None) is not getattr(GenerationMixin, name, None):
+        if not is_original(getattr(model, name), f"GenerationMixin.{name}"):
             return f"the model has its own {name}"
     if reason := class_obstacle(GPT2LMHeadModel) or class_obstacle(GPT2Model):
         return reason

@@ -18,9 +18,10 @@ from transformers import generation
 from transformers.cache_utils import DynamicCache, StaticCache
 
 from gpt2rt.engine.live import LiveEngine
+from gpt2rt.engine.options import sampling
 from gpt2rt.integrations.transformers import engines
 from gpt2rt.integrations.transformers.paths import Call
-from gpt2rt.integrations.transformers.stock import CACHE
+from gpt2rt.integrations.transformers.stock import CACHE, class_obstacle
 
 # In the order in which both transformers and `gpt2rt.engine.sampling` apply them.
 _PROCESSORS = (
@@ -32,6 +33,7 @@ _PROCESSORS = (
     generation.TopPLogitsWarper,
     generation.LogitNormalization,
 )
+_PLAIN: dict[str, Any] = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 _NATIVE_CRITERIA = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
 _KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", CACHE)
 _RECORDS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
@@ -96,6 +98,9 @@ def _plan(request: Request, vocab_size: int, context: int) -> _Plan:
     """Raises ValueError, with the reason, unless the engine draws from the very distribution that transformers does."""
     prompts, width = _prompts(request), request.input_ids.shape[1]
     criteria = {kind: [c for c in request.stopping_criteria if type(c) is kind] for kind in _NATIVE_CRITERIA}
+    for kind in (*_NATIVE_CRITERIA, *(type(p) for p in request.logits_processor if type(p) in _PROCESSORS)):
+        if reason := class_obstacle(kind, "__call__"):
+            raise ValueError(reason)
     watched = sum(map(len, criteria.values())) < len(request.stopping_criteria)
     limit = min((c.max_length for c in criteria[generation.MaxLengthCriteria]), default=math.inf)
     if max(map(len, prompts)) + limit - width > context:
@@ -107,6 +112,7 @@ def _plan(request: Request, vocab_size: int, context: int) -> _Plan:
         raise ValueError("there is no padding token")
 
     options, min_length = _sampling(request, prompts, stops)
+    sampling(**_PLAIN | options, vocab_size=vocab_size)  # transformers takes values that the engine refuses
     unstoppable = max(min_length - width, 0)
     # The engine cannot ban a token. Until it picks that one the ban changes nothing, unless it would move a cut.
     if unstoppable and (watched or "top_k" in options or "top_p" in options):

@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.fsdp import is_fsdp_managed_module
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 from transformers.models.gpt2.modeling_gpt2 import GPT2DoubleHeadsModelOutput, GPT2LMHeadModel
 
 from gpt2rt import ops
-from gpt2rt.integrations.transformers.backbone import differentiable_once, token_shape
+from gpt2rt.integrations.transformers.backbone import token_shape
 from gpt2rt.integrations.transformers.deferred import deferred_logits
 from gpt2rt.integrations.transformers.paths import Call
-from gpt2rt.integrations.transformers.stock import CACHE, difference, surroundings_obstacle
+from gpt2rt.integrations.transformers.stock import CACHE, difference, is_original, surroundings_obstacle
 
 
 def obstacle(model: Any, arguments: dict[str, Any]) -> str | None:
@@ -37,7 +37,9 @@ def obstacle(model: Any, arguments: dict[str, Any]) -> str | None:
     if not isinstance(keep, int) or keep:
         return "labels came with logits_to_keep"
     if isinstance(model, GPT2LMHeadModel) and (
-        "ignore_index" in arguments or model.loss_function is not ForCausalLMLoss
+        "ignore_index" in arguments
+        or not is_original(model.loss_function, "ForCausalLMLoss")
+        or not is_original(loss_utils.fixed_cross_entropy, "fixed_cross_entropy")
     ):
         return "the loss is not the usual one"
     for labels in (arguments["labels"], arguments.get("shift_labels", arguments["labels"])):
@@ -107,7 +109,6 @@ def _score(
     else:
         logits = deferred_logits(hidden, weight, backend)
         total = ops.linear_cross_entropy(hidden, weight, targets, count=1, check_labels=False, backend=backend)
-        differentiable_once(total)
     if count is not None:
         return total / (count.to(total.device) if isinstance(count, Tensor) else count), logits
     # With no label, transformers' mean is NaN and its gradients are zero.

@@ -140,8 +140,15 @@ class _Generating:
         sample = super()._sample  # type: ignore[misc]
 
         def stock_loop(request: generation.Request) -> Any:
-            arguments = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
-            return sample(request.input_ids, *arguments, **request.model_kwargs)
+            return sample(
+                request.input_ids,
+                logits_processor=logits_processor,
+                stopping_criteria=stopping_criteria,
+                generation_config=generation_config,
+                synced_gpus=synced_gpus,
+                streamer=streamer,
+                **request.model_kwargs,
+            )
 
         request = generation.Request(
             input_ids, logits_processor, stopping_criteria, generation_config, streamer, model_kwargs
@@ -149,8 +156,8 @@ class _Generating:
         if (settings := getattr(self, _PATCH, None)) is None:
             return stock_loop(request)
         with settings.call() as call:
-            if synced_gpus:
-                call.fall_back(["synced_gpus is set"])
+            if synced_gpus or not stock.is_original(sample, "GenerationMixin._sample"):
+                call.fall_back(["synced_gpus is set" if synced_gpus else "the model has its own _sample"])
                 return stock_loop(request)
             return generation.decode(self, request, call, stock_loop)
 

@@ -26,6 +26,7 @@ GELU_FORMS: dict[type, Literal["tanh", "none"]] = {
 
 # Hooks that transformers and PEFT leave behind. They act only inside transformers' own forward pass, or on gradients.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
+_LIBRARIES = ("transformers.", "torch.")
 
 
 def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -64,9 +65,19 @@ def difference(module: nn.Module, kind: type[nn.Module]) -> str | None:
     return None
 
 
-def class_obstacle(kind: type[nn.Module]) -> str | None:
-    """For code that assigns to the `forward` of a library's class."""
-    return None if kind.forward.__module__ == kind.__module__ else f"{kind.__name__} has a replaced forward"
+def is_original(function: Any, name: str) -> bool:
+    """Whether this is the library's own function of that qualified name.
+
+    Comparing with an import would miss what a program replaced before it, and `functools.wraps` copies all but globals.
+    """
+    homes = getattr(function, "__module__", None), getattr(function, "__globals__", {}).get("__name__")
+    return getattr(function, "__qualname__", None) == name and all(str(home).startswith(_LIBRARIES) for home in homes)
+
+
+def class_obstacle(kind: type, method: str = "forward") -> str | None:
+    """For code that assigns to a method of a library's class, or puts a class of its own in the library's module."""
+    original = is_original(getattr(kind, method), f"{kind.__name__}.{method}")
+    return None if original else f"{kind.__name__} has a replaced {method}"
 
 
 def gelu_difference(module: nn.Module) -> str | None:

@@ -35,6 +35,22 @@ def test_read_after_the_optimisers_step_they_are_still_those_of_the_forward_pass
     assert_same(output.logits, stock(IDS).logits)
 
 
+def test_read_after_an_edit_of_the_hidden_states_they_are_still_those_of_the_forward_pass():
+    ids = IDS.repeat(1, 3)
+    with torch.no_grad():
+        expected, actual = (model(ids, labels=ids, output_hidden_states=True) for model in pair())
+        actual.hidden_states[-1].neg_()
+    assert_same(actual.logits, expected.logits)
+
+
+@pytest.mark.parametrize("watch", [lambda x: x.retain_grad(), lambda x: x.register_hook(torch.neg)])
+def test_watching_their_gradient_warns_that_the_loss_goes_past_them(watch):
+    logits = pair()[1](IDS, labels=IDS).logits
+    with pytest.warns(UserWarning, match="does not compute its loss from these logits") as caught:
+        watch(logits)
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -46,6 +62,7 @@ def test_read_after_the_optimisers_step_they_are_still_those_of_the_forward_pass
         lambda logits: 1 - logits[:, -1],
         lambda logits: torch.softmax(input=logits, dim=-1),
         lambda logits: (logits.mul_(2), logits)[1],
+        lambda logits: (logits.unsqueeze_(0), logits.shape)[1],
         lambda logits: torch.from_dlpack(logits),
         lambda logits: repr(logits)[:10],
     ],

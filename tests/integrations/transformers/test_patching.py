@@ -1,6 +1,7 @@
 """`patch` and `unpatch`: what they change, what they leave alone, and how a call reports its path."""
 
 import copy
+import functools
 import gc
 import inspect
 import logging
@@ -11,11 +12,14 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers import generation, masking_utils
+from transformers.loss import loss_utils
+from transformers.models.gpt2 import modeling_gpt2
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import gpt2rt
 from gpt2rt import ops
-from gpt2rt.integrations.transformers import GPT2LMHeadModel, last_path
+from gpt2rt.integrations.transformers import GPT2LMHeadModel, blocks, last_path
 from tests.checkpoints import TINY
 from tests.integrations.transformers.models import (
     CACHE,
@@ -216,6 +220,61 @@ def test_a_forward_replaced_on_the_class_and_hooks_on_all_modules_are_honoured(m
 
 
 @pytest.mark.parametrize(
+    ("owner", "name", "config"),
+    [
+        (GPT2MLP, "forward", {}),
+        (modeling_gpt2, "create_causal_mask", {}),
+        (modeling_gpt2, "eager_attention_forward", {"attn_implementation": "eager"}),
+        (modeling_gpt2.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", {}),
+        (masking_utils.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, "sdpa", {}),
+        (
+            modeling_gpt2.GPT2Attention,
+            "_upcast_and_reordered_attn",
+            {"attn_implementation": "eager", "reorder_and_upcast_attn": True},
+        ),
+        (loss_utils, "fixed_cross_entropy", {}),
+        (transformers.GenerationMixin, "_sample", {}),
+        (transformers.GenerationMixin, "prepare_inputs_for_generation", {}),
+        (transformers.GenerationMixin, "_has_unfinished_sequences", {}),
+        (generation.RepetitionPenaltyLogitsProcessor, "__call__", {}),
+        (generation.EosTokenCriteria, "__call__", {}),
+    ],
+)
+def test_a_function_replaced_inside_transformers_is_called_as_often_as_ever(owner, name, config, monkeypatch):
+    original, counts = owner[name] if isinstance(owner, dict) else getattr(owner, name), []
+
+    @functools.wraps(original)
+    def replacement(*args, **kwargs):
+        counts[-1] += 1
+        return original(*args, **kwargs)
+
+    (monkeypatch.setitem if isinstance(owner, dict) else monkeypatch.setattr)(owner, name, replacement)
+    for model in pair(**config):
+        counts.append(0)
+        model(IDS, labels=IDS)
+        model.generate(IDS, max_new_tokens=2, repetition_penalty=1.5)
+    assert counts[1] == counts[0] > 0
+
+
+def test_a_class_replaced_before_gpt2rt_was_imported_is_honoured(monkeypatch):
+    replacement = type("GPT2MLP", (GPT2MLP,), {"forward": lambda self, x: x.sin(), "__module__": __name__})
+    for module in (modeling_gpt2, blocks):
+        monkeypatch.setattr(module, "GPT2MLP", replacement)
+    stock, model = pair()
+    assert_same(model(IDS), stock(IDS))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_packed_documents_under_checkpointing_and_no_grad_are_treated_as_this_release_does():
+    logits = []
+    for model in pair(**NO_DROPOUT):
+        model.train().gradient_checkpointing_enable()
+        with torch.no_grad():
+            logits.append(model(IDS, position_ids=torch.arange(9)[None] % 4).logits)
+    assert_same(logits[1], logits[0])
+
+
+@pytest.mark.parametrize(
     ("args", "kwargs"),
     [
         ((), {}),
@@ -244,10 +303,11 @@ def test_a_label_out_of_range_is_named():
         gpt2rt.patch(build())(IDS, labels=torch.full_like(IDS, 301))
 
 
-def test_a_second_derivative_is_refused_where_it_would_be_wrong():
+@pytest.mark.parametrize("field", ["loss", "logits"])
+def test_a_second_derivative_is_refused_where_it_would_be_wrong(field):
     model = gpt2rt.patch(build(attn_implementation="eager"))
     with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(model(IDS, labels=IDS).loss, model.lm_head.weight, create_graph=True)
+        torch.autograd.grad(model(IDS, labels=IDS)[field].sum(), model.lm_head.weight, create_graph=True)
 
 
 def test_hidden_states_have_their_whole_gradients(device):

@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import generation
-from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
+from transformers.models.gpt2.modeling_gpt2 import ALL_ATTENTION_FUNCTIONS
 
 import gpt2rt
 from gpt2rt import ops, twins
@@ -210,6 +210,17 @@ FORWARD = {
         ),
         case(replace_forward("transformer.h.0.attn")),
     ],
+    ("Edited settings of an attention module, such as `is_causal`, or a repeated block with a cache", "stock"): [
+        case(assign("transformer.h.1.attn.is_causal", False)),
+        case(assign("transformer.h.1.attn.head_dim", 8)),
+        case(assign("transformer.h.1.attn.config", transformers.GPT2Config(attn_implementation="values_only"))),
+        case(assign("transformer.h.1.attn.scaling", nn.Parameter(torch.tensor(0.3))), {"attn_implementation": "eager"}),
+        case(
+            assign("transformer.h.1.attn.attn_dropout.training", True),
+            {"attn_implementation": "eager", "reorder_and_upcast_attn": True},
+        ),
+        case(lambda model: model.transformer.h.append(copy.deepcopy(model.transformer.h[1])) and None),
+    ],
     ("Cross-attention, a 4D mask, a `StaticCache`, any other keyword", "stock"): [
         case(config={"add_cross_attention": True}, encoder_hidden_states=EMBEDS, labels=IDS),
         case(attention_mask=CAUSAL),
@@ -295,6 +306,7 @@ GENERATE = {
     ],
     ("Any other logits processor: `no_repeat_ngram_size`, `bad_words_ids`, `min_p`, your own", "mixed"): [
         case(no_repeat_ngram_size=1),
+        case(repetition_penalty=1e9),  # past the engine's range
         case(bad_words_ids=each(lambda model: [greedy_tokens((0, 0)).make(model)])),
         case(do_sample=True, min_p=0.1),
         case(logits_processor=processors(Reverse())),
@@ -356,7 +368,7 @@ def prepared(patched, alter, config, arguments):
 
 def watch(monkeypatch):
     calls = spy(monkeypatch, ops, "attention")
-    spy(monkeypatch, GPT2Attention, "forward", calls=calls)
+    spy(monkeypatch, ALL_ATTENTION_FUNCTIONS, "get_interface", calls=calls)  # once in each stock attention
     return spy(monkeypatch, LiveEngine, "generate", "stream_tokens", calls=calls)
 
 
@@ -371,7 +383,7 @@ def test_forward(kind, alter, config, arguments, monkeypatch):
         outputs.append(model(**given))
 
     assert last_path(model).kind == kind, last_path(model)
-    assert (calls["attention"] > 0, calls["forward"] > 0) == (kind != "stock", kind == "stock")
+    assert (calls["attention"] > 0, calls["get_interface"] > 0) == (kind != "stock", kind == "stock")
     assert_same(outputs[1], outputs[0])
     for output in outputs:
         (output[0] * 0.5).sin().sum().backward() if output[0].isfinite().all() else output[0].backward()
@@ -389,7 +401,7 @@ def test_generate(kind, alter, config, arguments, monkeypatch):
         results.append([output, given["streamer"].events if "streamer" in given else None])
 
     assert last_path(model).kind == kind, last_path(model)
-    assert calls["forward"] == 0
+    assert calls["get_interface"] == 0
     if kind == "fast":
         assert calls["generate"] + calls["stream_tokens"] == 1
         assert calls["attention"] <= TINY.n_layer * ("return_dict_in_generate" in given)
