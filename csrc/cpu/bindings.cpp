@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "cpu/decoder.h"
+#include "gil.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -141,7 +142,7 @@ class BoundDecoder {
     if (busy_in_ == getpid()) throw std::runtime_error("the decoder takes one call at a time");
     busy_in_ = getpid();
     const std::unique_ptr<pid_t, void (*)(pid_t*)> mark(&busy_in_, [](pid_t* pid) { *pid = 0; });
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     return (decoder_.*method)(std::forward<Arguments>(arguments)...);
   }
 
@@ -168,7 +169,7 @@ void pack_tensors(const Config& config, const py::object& tensors, const py::buf
     current = py::array(tensors[py::str(name)]);
     return to_tensor(current, name);
   };
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   pack(config, source, bytes.data(), table, pool);
 }
 

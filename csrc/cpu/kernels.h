@@ -70,19 +70,14 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 #ifdef __x86_64__
-extern const Kernels kAvx2Kernels, kAvx512Kernels;
+extern const Kernels kAvx2Kernels;
 #endif
 
 // The tables that this processor can run, fastest first.
 inline std::vector<const Kernels*> supported_kernels() {
 #ifdef __x86_64__
-  // Each set implies others that the kernels use: F16C here, and with VNNI and BW the rest of AVX-512's core.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
-      return {&kAvx512Kernels, &kAvx2Kernels, &kPortableKernels};
-    }
-    return {&kAvx2Kernels, &kPortableKernels};
-  }
+  // Every processor with these two has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {&kAvx2Kernels, &kPortableKernels};
 #endif
   return {&kPortableKernels};
 }

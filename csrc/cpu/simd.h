@@ -2,16 +2,14 @@
 // compiled into the namespace GPT2RT_ISA of each instruction set.
 #pragma once
 
-#if defined(GPT2RT_AVX512)
-#define GPT2RT_ISA avx512
-#elif defined(GPT2RT_AVX2)
+#ifdef GPT2RT_AVX2
 #define GPT2RT_ISA avx2
 #else
 #define GPT2RT_ISA portable
 #endif
 
 #define GPT2RT_INLINE [[gnu::always_inline]] inline
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define GPT2RT_UNROLL  // unrolled checks take a long time to compile, and find nothing more
 #else
 #define GPT2RT_UNROLL _Pragma("GCC unroll 16")
@@ -20,9 +18,7 @@
 namespace gpt2rt::cpu::GPT2RT_ISA {
 
 // kSums is how many registers a tile may fill with sums.
-#if defined(GPT2RT_AVX512)
-inline constexpr int kLanes = 16, kSums = 24;
-#elif defined(GPT2RT_AVX2)
+#if defined(GPT2RT_AVX2)
 inline constexpr int kLanes = 8, kSums = 12;
 #elif defined(__aarch64__)
 inline constexpr int kLanes = 4, kSums = 24;
@@ -56,25 +52,7 @@ GPT2RT_INLINE Floats broadcast(const float* x) { return splat(*x); }
 GPT2RT_INLINE Pairs broadcast(const std::int16_t* pair) { return Pairs(read<std::int32_t>(pair) - Ints{}); }
 
 // On every target, max and min give b if either is NaN, and the integer fma is sum + a[0] * b[0] + a[1] * b[1].
-#if defined(GPT2RT_AVX512)
-
-// The masked forms, since GCC 12 warns of an undefined value inside the plain ones.
-inline constexpr __mmask16 kAll = 0xffff;
-
-GPT2RT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-GPT2RT_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAll, a, b); }
-GPT2RT_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAll, a, b); }
-GPT2RT_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
-GPT2RT_INLINE Floats load(const Half* source) { return _mm512_maskz_cvtph_ps(kAll, read<__m256i>(source)); }
-GPT2RT_INLINE void store(Half* target, Floats x) { write(target, _mm512_maskz_cvtps_ph(kAll, x, 0)); }
-GPT2RT_INLINE Pairs load(const std::int8_t* source) { return Pairs(_mm512_cvtepi8_epi16(read<__m256i>(source))); }
-
-GPT2RT_INLINE Ints fma(Pairs a, Pairs b, Ints sum) {
-  asm("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
-
-#elif defined(GPT2RT_AVX2)
+#ifdef GPT2RT_AVX2
 
 GPT2RT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 GPT2RT_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }

@@ -94,9 +94,9 @@ def _read(path: Path, ending: bytes, size: int) -> memoryview | None:
 
 def _write(path: Path, ending: bytes, block: mmap.mmap) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # the checkpoint may be private
-    _evict(path.parent, keep=_MOST_BYTES - len(block))
     if shutil.disk_usage(path.parent).free < 2 * len(block):
         return  # a copy must not be what fills the disk
+    _evict(path.parent, keep=_MOST_BYTES - len(block))
     with (
         atomic_path(path) as scratch,
         open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,

@@ -47,8 +47,7 @@ def test_the_fastest_kernels_are_the_default(monkeypatch):
     monkeypatch.delenv("GPT2RT_CPU_KERNELS", raising=False)
     if not (info := Path("/proc/cpuinfo")).exists():
         pytest.skip("only Linux lists the processor's features")
-    flags = set(info.read_text().split())
-    expected = "AVX-512" if "avx512_vnni" in flags else "AVX2" if {"avx2", "fma", "f16c"} <= flags else "portable"
+    expected = "AVX2" if {"avx2", "fma", "f16c"} <= set(info.read_text().split()) else "portable"
     assert f"({expected})" in CpuRunner(TINY, random_tensors(TINY)).description
 
 

@@ -1,8 +1,11 @@
 """The cache of packed weights never changes an answer, and never stops a model from loading."""
 
 import errno
+import mmap
 import os
+import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,6 +53,21 @@ def load(folder, precision="fp16", **changes):
 def test_each_precision_is_packed_once(folder, cache):
     assert [load(folder, precision) for precision in ["fp32", "fp16", "int8"] * 2] == ["packed"] * 3 + ["cached"] * 3
     assert [path.stat().st_mode & 0o777 for path in cache.iterdir()] == [0o600] * 3
+
+
+@pytest.mark.parametrize("kernels", _cpu.supported_kernels())
+def test_the_layout_changes_only_with_its_version(kernels):
+    """Or files that users have cached would be misread. If this fails, raise kLayoutVersion and then these numbers."""
+    tensors = {  # three values, which round alike on every processor
+        name: (np.arange(np.prod(shape)) ** 2 % 1009 % 3 - 1).astype(np.float32).reshape(shape)
+        for name, shape in weights.shapes(TINY).items()
+    }
+    checksums = []
+    for precision in ("fp32", "fp16", "int8"):
+        layout = _cpu.Layout(TINY, precision)
+        layout.pack(tensors, block := mmap.mmap(-1, layout.packed_bytes), kernels, 1)
+        checksums.append(zlib.crc32(block))
+    assert (_cpu.LAYOUT_VERSION, checksums) == (1, [1394335713, 576710063, 1608558654])
 
 
 def flip(data, index):
@@ -113,6 +131,13 @@ def test_a_write_that_fails_leaves_nothing(folder, cache, monkeypatch):
     monkeypatch.setattr(os, "fsync", fail)
     assert load(folder) == "packed"
     assert not list(cache.iterdir())
+
+
+def test_a_full_disk_keeps_what_is_cached(folder, monkeypatch):
+    load(folder)
+    monkeypatch.setattr(cpu_weights, "_MOST_BYTES", 0)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert [load(folder, "fp32"), load(folder, "fp32"), load(folder)] == ["packed", "packed", "cached"]
 
 
 def test_a_read_only_cache_is_still_read(folder, monkeypatch):
