@@ -21,6 +21,7 @@ CONFIG = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 OPTIONS = StepOptions(dtype=torch.bfloat16)
 PEAK_RATE = 3e-4
 WINDOW = 25  # steps whose losses are averaged in the table
+TOLERANCE = 0.02  # relative, for each of those averages
 
 
 def our_step(model):
@@ -82,9 +83,13 @@ def main():
     curves = {"gpt2rt": curve(our_step(ours), windows), "reference": curve(reference_step(theirs), windows)}
     record = {"machine": hardware.describe("cuda:0"), "tokens": len(tokens), "batch": list(windows[0, :, 1:].shape)}
     arguments.out.write_text(json.dumps(record | curves) + "\n")
+    gaps = []
     for first in range(0, arguments.steps, WINDOW):
         mine, expected = (np.mean(losses[first : first + WINDOW]) for losses in curves.values())
-        print(f"from step {first + 1:4}: gpt2rt {mine:.4f}, reference {expected:.4f}, {mine / expected - 1:+.2%}")
+        gaps.append(mine / expected - 1)
+        print(f"from step {first + 1:4}: gpt2rt {mine:.4f}, reference {expected:.4f}, {gaps[-1]:+.2%}")
+    if not all(abs(gap) <= TOLERANCE for gap in gaps):
+        raise SystemExit(f"the curves are more than {TOLERANCE:.0%} apart")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Weights, gradients and moments each live in one flat buffer. The ops read a 16-b
 and add their gradients in place. A micro-batch too small to hide its launches is replayed from a CUDA graph.
 """
 
+import gc
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -30,7 +31,11 @@ class Graph(NamedTuple):
 
 
 class CudaStep:
-    """A `Step`. It moves the model's parameters into its own buffer, where they stay the model's fp32 weights."""
+    """A `Step`. It moves the model's parameters into its own buffer, where they stay the model's fp32 weights.
+
+    Whoever edits them between steps must call `load_state_dict`, which renews the 16-bit copy. A model that has been
+    moved or cast needs a new step.
+    """
 
     def __init__(self, model: nn.Module, options: StepOptions, parallel: Parallel) -> None:
         self.model, self.options, self.parallel = model, options, parallel
@@ -106,7 +111,8 @@ class CudaStep:
         elif self.graphs[key] is None:
             pool = next((other.graph.pool() for other in self.graphs.values() if other), None)
             graph = Graph(torch.cuda.CUDAGraph(), {name: tensor.clone() for name, tensor in batch.items()})
-            with torch.cuda.graph(graph.graph, pool, capture_error_mode="thread_local"):  # the loader's thread goes on
+            gc.collect()  # now, because freeing an old graph during a capture is an error
+            with torch.cuda.graph(graph.graph, pool, capture_error_mode="thread_local"):
                 self._accumulate(graph.batch)
             self.graphs[key] = graph
         return self.graphs.get(key)

@@ -60,6 +60,7 @@ def _adamw_kernel(
         tl.store(buffers.exp_avg_sq + at, square)
         if buffers.working_copy is not None:
             tl.store(buffers.working_copy + at, weight)
+    tl.debug_barrier()  # the thread that clears an element need not be the one that read it
     tl.store(buffers.gradients + at, 0.0)
 
 

@@ -39,7 +39,7 @@ def _tilings(q: Tensor) -> tuple[Tiling, Tiling, Tiling]:
     """For the forward, dq and dk-dv kernels. The last may not span more queries than the two that feed it."""
     row_bytes = max(launch.power_of_two(q.shape[-1]), 16) * q.element_size()
     if q.dtype == torch.float32 or row_bytes > 256:
-        small = Tiling(32, 32, 4, 2) if row_bytes <= 256 else Tiling(16, 16, 4, 1)
+        small = Tiling(32, 32, 8, 2) if row_bytes <= 256 else Tiling(16, 16, 4, 1)
         return small, small, small
     if row_bytes <= 128:
         return Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2)

@@ -44,8 +44,8 @@ def _label_logit_kernel(
     labels: tl.tensor,
     anchors: tl.tensor,
     n_rows: int,
-    token_stride: int,
-    input_stride: int,
+    TOKEN_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -60,7 +60,7 @@ def _label_logit_kernel(
         columns = first + tl.arange(0, DEPTH)[None, :]
         inside = valid[:, None] & (columns < WIDTH)
         inputs = tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns, inside, 0.0).to(tl.float32)
-        sums += inputs * tl.load(weight + label[:, None] * token_stride + columns * input_stride, inside, 0.0)
+        sums += inputs * tl.load(weight + label[:, None] * TOKEN_STRIDE + columns * INPUT_STRIDE, inside, 0.0)
     otherwise = tl.where(label == _IGNORED, float("inf"), float("nan"))
     tl.store(anchors + rows, tl.where(valid, tl.sum(sums, 1) * _LOG2_E, otherwise), rows < n_rows)
 
@@ -181,6 +181,8 @@ def _write_losses(
     """`dx` is left without its factors, and `d_weight` has a row for each token of the padded vocabulary."""
     (vocabulary, width), narrow = weight.shape, x.dtype == torch.float16
     gradients = dx is not None or d_weight is not None
+    if x.dtype == torch.float32 and launch.dot_precision(x.dtype) == "tf32":
+        x, weight = _round_to_tf32(x), _round_to_tf32(weight)
     tiling = matmul.choose_tiling(x, weight, _TILING)
     tiles = cdiv(vocabulary, tiling.columns)
     stride, parts = tiles * tiling.columns, tiles * tiling.parts
@@ -213,6 +215,11 @@ def _write_losses(
             write_product(dx[rows], exp_logits, padded_weight, accumulate=False)
         if d_weight is not None:
             write_product(d_weight, exp_logits.T, scaled, accumulate=start > 0)
+
+
+def _round_to_tf32(values: Tensor) -> Tensor:
+    """The label's logit and its rivals' must come from the same operands, or their shared offset does not cancel."""
+    return ((values.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
 
 
 def _padded(vocabulary: int) -> int:

@@ -116,8 +116,7 @@ def _norm_gradient_kernel(
             tl.store(d_residual + at, d_sum, inside)
         if seed is not None:
             d_sum = tl.where(kept(load_key(seed, 0), rows, columns, dropout), d_sum * (1 / (1 - dropout)), 0.0)
-        if dx is not None:
-            tl.store(dx + at, d_sum, inside)
+        tl.store(dx + at, d_sum, inside)
         d_gain += d_out * unit
         d_shift += d_out
 
@@ -172,7 +171,7 @@ def _write_norm_gradients(
     statistics: Tensor,
     gain: Tensor,
     seed: Tensor | None,
-    dx: Tensor | None,
+    dx: Tensor,
     d_residual: Tensor | None,
     parts: Tensor,
     dropout: float,
@@ -206,8 +205,7 @@ def norm_backward(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of x, residual, gain and shift, for a function whose first four arguments these are."""
     d_residual = torch.empty_like(stream) if ctx.has_residual else None
-    same = ctx.has_residual and seed is None and ctx.x_dtype == stream.dtype and not torch.compiler.is_compiling()
-    dx = None if same else torch.empty_like(stream, dtype=ctx.x_dtype)
+    dx = torch.empty_like(stream, dtype=ctx.x_dtype)
     parts = statistics.new_empty(2, _BACKWARD_PROGRAMS * launch.processors(stream.device), stream.shape[1])
     d_stream = None if d_stream is None else d_stream.contiguous()
     gain = ctx.gain.contiguous()
@@ -215,7 +213,7 @@ def norm_backward(
         d_normed.contiguous(), d_stream, stream, statistics, gain, seed, dx, d_residual, parts, ctx.dropout
     )
     return (
-        d_residual if same else dx,
+        dx,
         d_residual,
         gradient_from_sum(ctx.gain, parts[0]) if ctx.needs_input_grad[2] else None,
         gradient_from_sum(ctx.shift, parts[1]) if ctx.needs_input_grad[3] else None,

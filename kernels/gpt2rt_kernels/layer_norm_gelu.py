@@ -66,8 +66,8 @@ def _few_rows_kernel(
     dropout: float,
     eps: float,
     n_rows: int,
-    output_stride: int,
-    input_stride: int,
+    OUTPUT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     FORM: tl.constexpr,
@@ -99,7 +99,7 @@ def _few_rows_kernel(
         columns, inputs = first + tl.arange(0, DEPTH)[None, :], first + tl.arange(0, DEPTH)[:, None]
         inside = columns < WIDTH
         matrix = tl.load(
-            weight + outputs * output_stride + inputs * input_stride, (outputs < OUTPUTS) & (inputs < WIDTH), 0.0
+            weight + outputs * OUTPUT_STRIDE + inputs * INPUT_STRIDE, (outputs < OUTPUTS) & (inputs < WIDTH), 0.0
         )
         values = load_stream(x, residual, seed, dropout, rows, columns, (rows < n_rows) & inside, WIDTH, DTYPE)
         unit = (values - mean) * inverse_std

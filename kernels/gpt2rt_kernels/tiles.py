@@ -43,7 +43,7 @@ def _locate(tiles: tl.tuple, corner: tl.tuple, n_rows: tl.tensor) -> tuple[tl.te
         first += tl.cast(corner[axis], tl.int64) * tiles.strides[axis]
     rows, columns = tl.arange(0, tiles.tile_rows)[:, None], tl.arange(0, tiles.tile_columns)[None, :]
     inside = corner[LAST - 1] + rows < n_rows
-    if tiles.columns % tiles.tile_columns:
+    if tiles.columns % tiles.tile_columns:  # no tile may start past the last column
         inside &= corner[LAST] + columns < tiles.columns
     return first + (rows * tiles.strides[LAST - 1] + columns * tiles.strides[LAST]), inside
 

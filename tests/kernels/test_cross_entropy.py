@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from gpt2rt import ops
-from gpt2rt_kernels import cross_entropy
+from gpt2rt_kernels import cross_entropy, launch
 from tests.kernels.compare import assert_as_accurate_as_pytorch, assert_matches_twin, launches, random
 from tests.tolerance import assert_close
 
@@ -42,6 +42,17 @@ def test_logits_near_minus_100(device, dtype):
     x, weight, labels = problem(40, 32, 200, device, dtype)
     x.data[:, 0], weight.data[:, 0] = 100, -1
     assert_matches_twin(fused(labels), x, weight, dtype=dtype, twin=plain(labels))
+
+
+def test_tf32_rounds_the_label_and_its_rivals_alike(device, monkeypatch):
+    """Every logit has the same large term, and tf32 changes it by 0.05."""
+    monkeypatch.setattr(launch, "dot_precision", lambda dtype: "tf32")
+    x, weight, labels = problem(40, 32, 200, device)
+    x.data[:, 0], weight.data[:, 0] = 100, -1.00048
+    loss = fused(labels)(x, weight, "triton")
+    assert_close(loss, plain(labels)(x.double(), weight.double(), None), "float16")
+    x, weight = (cross_entropy._round_to_tf32(tensor.detach()).double() for tensor in (x, weight))
+    assert_close(loss, plain(labels)(x, weight, None))
 
 
 def test_losses_in_the_hundreds(device, dtype):

@@ -38,6 +38,14 @@ def test_autocast_keeps_the_stream_in_fp32(device):
     assert [out.dtype for out in op(*tensors, backend="triton")] == [torch.float16, torch.float32]
 
 
+def test_the_two_gradients_share_no_memory(device):
+    x, residual, parameters = random(3, 8, device=device), random(3, 8, device=device), norm_parameters(8, device)
+    for _ in range(2):
+        ops.add_layer_norm(x, residual, *parameters, backend="triton")[1].sum().backward()
+    assert x.grad.eq(2).all()
+    assert residual.grad.eq(2).all()
+
+
 def test_strided_inputs_and_frozen_parameters(device):
     def op(x, residual, both, backend):
         return ops.add_layer_norm(x.T, residual[:, ::2], both[:, 0], both[:, 1], eps=1e-2, backend=backend)
