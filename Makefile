@@ -13,7 +13,7 @@ VENV ?= .venv
 WORKERS ?= 2
 RESULTS ?= build/results
 
-CORE := $(wildcard csrc/*/*)
+CORE := $(wildcard csrc/*.h csrc/*/*)
 CPP := $(filter %.cpp %.h,$(CORE) $(wildcard tests/cpp/* benches/*))
 OLDEST_TESTS := $(shell find tests -name 'test_compile*.py') $(wildcard tests/integrations/transformers)
 

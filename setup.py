@@ -11,7 +11,7 @@ def extension(name: str, folder: str) -> Pybind11Extension:
     return Pybind11Extension(
         name,
         sources=sorted(path.as_posix() for path in Path(folder).glob("*.cpp")),
-        depends=sorted(path.as_posix() for path in Path(folder).glob("*.h")),
+        depends=sorted(path.as_posix() for home in ("csrc", folder) for path in Path(home).glob("*.h")),
         include_dirs=["csrc"],
         cxx_std=20,
         extra_compile_args=["-O3", "-pthread"],
