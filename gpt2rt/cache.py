@@ -33,9 +33,7 @@ class KVCache:
         new = qkv.unflatten(2, (3, self._config.n_head, -1))[:, :, 1:].permute(2, 0, 3, 1, 4)
         end = self.length + qkv.shape[1]
         held = self._layers.get(layer, new[:, :, :, :0])
-        if (
-            new.requires_grad or held.requires_grad
-        ):  # writing in place would spoil what earlier calls saved for backward
+        if new.requires_grad or held.requires_grad:  # a write in place would spoil what was saved for backward
             held = torch.cat([held[:, :, :, : self.length], new], 3)
         else:
             if held.shape[3] < end:

@@ -205,6 +205,7 @@ class GPT2(nn.Module):
         targets = labels if shift_labels is None else shift_labels
         time = self._check_inputs(input_ids, inputs_embeds, attention_mask, position_ids, targets, cache)
         past = 0 if cache is None else cache.length
+        input_ids, position_ids, targets = (t if t is None else t.long() for t in (input_ids, position_ids, targets))
 
         key_mask = None if attention_mask is None else attention_mask != 0
         if cache is not None:
@@ -232,7 +233,7 @@ class GPT2(nn.Module):
         if targets is None:
             return Output(None, hidden, ops.logits(hidden, head.weight, backend=self.backend))
         if labels is not None:
-            targets = F.pad(labels[:, 1:], (0, 1), value=ops.IGNORED)
+            targets = F.pad(targets[:, 1:], (0, 1), value=ops.IGNORED)
         loss = ops.linear_cross_entropy(
             hidden, head.weight, targets, count=num_items_in_batch, check_labels=False, backend=self.backend
         )
@@ -252,8 +253,14 @@ class GPT2(nn.Module):
         inputs = inputs_embeds if input_ids is None else input_ids
         if inputs is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("give either input_ids or inputs_embeds")
-        if not isinstance(inputs, Tensor):
-            raise TypeError(f"the input must be a tensor, not a {type(inputs).__name__}")
+        integers = {"input_ids": input_ids, "position_ids": position_ids, "labels": labels}
+        for name, tensor in {"inputs_embeds": inputs_embeds, "attention_mask": attention_mask, **integers}.items():
+            if tensor is not None and not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+            if tensor is not None and name in integers:
+                ops.check_integers(name, tensor)
+        if cache is not None and not isinstance(cache, KVCache):
+            raise TypeError(f"cache must come from new_cache, and not be a {type(cache).__name__}")
         if input_ids is None and (inputs.ndim != 3 or inputs.shape[2] != config.n_embd):
             raise ValueError(f"inputs_embeds must be (batch, time, {config.n_embd}), not {tuple(inputs.shape)}")
         if input_ids is not None and inputs.ndim != 2:
@@ -264,9 +271,8 @@ class GPT2(nn.Module):
             raise ValueError(f"the input is empty: its shape is {tuple(inputs.shape)}")
         if cache is not None and cache.batch_size != batch:
             raise ValueError(f"the cache was made for a batch of {cache.batch_size}, not {batch}")
-        if past + time > config.n_positions and (
-            position_ids is None or cache is not None
-        ):  # packed rows may be longer
+        numbered = position_ids is not None and cache is None  # such a row may pack more than one context
+        if past + time > config.n_positions and not numbered:
             raise ValueError(f"the input has {past + time} tokens, but the model's context is {config.n_positions}")
 
         for name, tensor, allowed in (

@@ -155,6 +155,7 @@ def linear_cross_entropy(
     """
     dtype = _check_linear(x, x.shape[-1], weight, None)
     _expect(x, tuple(x.shape[:-1]), labels=labels)
+    check_integers("labels", labels)
     if check_labels:
         check_ids("label", labels, len(weight), ignored=True)
     x, labels = x.reshape(-1, x.shape[-1]), labels.reshape(-1).long()
@@ -171,10 +172,13 @@ def document_starts(position_ids: Tensor) -> Tensor:
     return (places * restarts).cummax(1).values
 
 
+def check_integers(name: str, tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
+
+
 def check_ids(name: str, ids: Tensor, size: int, *, ignored: bool = False) -> None:
     """Raise unless every id is in [0, size), or -100 if `ignored`. Compiled and captured code cannot look."""
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        raise TypeError(f"each {name} must be an integer, not {ids.dtype}")
     if torch.compiler.is_compiling() or ids.is_meta or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     ids = ids.long()

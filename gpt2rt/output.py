@@ -17,10 +17,10 @@ class DeferredLogits:
         self._hidden, self._head, self._backend = hidden, head, backend
         self._autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self._grad_enabled = torch.is_grad_enabled()
-        self._checksum = self._row_sums()
+        self._checksum = self._read_checksum()
 
     def compute(self) -> Tensor:
-        then, now = self._checksum, self._row_sums()
+        then, now = self._checksum, self._read_checksum()
         if then.device != now.device or not torch.equal(then, now):
             raise RuntimeError(
                 "the output head has changed since this forward pass, so its logits can no longer be computed; "
@@ -34,14 +34,16 @@ class DeferredLogits:
         assert isinstance(weight, Tensor)
         return weight
 
-    def _row_sums(self) -> Tensor:
+    def _read_checksum(self) -> Tensor:
         """Version counters would be cheaper, but fused optimisers and edits through `.data` do not move them.
 
-        The bits are summed as integers, which gives one result in any order, compiled or not.
+        The bits are summed as integers, which gives one result in any order, compiled or not. A change of sign or
+        a power of two adds the same to every element, which a row's sum can wrap away, so one column is kept as well.
         """
         weight = self._weight().detach()
         integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()]
-        return weight.view(integer).sum(1, dtype=integer)
+        bits = weight.view(integer)
+        return torch.stack([bits.sum(1, dtype=integer), bits[:, 0]])
 
 
 @dataclass

@@ -178,8 +178,10 @@ class GPT2(nn.Module):
             inputs_embeds = self.wte(input_ids)
         elif input_ids is not None or inputs_embeds is None:
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
-        if inputs_embeds.ndim != 3:
-            raise ValueError(f"the input must be (batch, time), not {tuple(inputs_embeds.shape[:-1])}")
+        if inputs_embeds.ndim != 3 or inputs_embeds.numel() == 0:
+            raise ValueError(
+                f"the input must be (batch, time), with a token or more, not {tuple(inputs_embeds.shape[:-1])}"
+            )
         batch, time, _ = inputs_embeds.shape
         start = cache.length if cache is not None else 0
         end, limit = start + time, cache.capacity if cache is not None else self.config.n_positions

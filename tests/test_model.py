@@ -89,6 +89,13 @@ def test_gradients_flow_through_a_cache(model):
     assert_close(gradients(model, pieces.square().mean()), expected, "float32 gradient")
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.int32])
+def test_ids_of_any_integer_type(model, dtype):
+    wide = torch.tensor([[3, 9, 100, 0, 7]])
+    losses = (model(inputs, labels=inputs, position_ids=inputs).loss for inputs in (wide.to(dtype), wide))
+    assert torch.equal(*losses)
+
+
 def test_inputs_embeds(model):
     inputs = ids(2, 5)
     assert_close(model(inputs_embeds=model.wte(inputs)).logits, model(inputs).logits)
@@ -118,10 +125,11 @@ def test_autocast_returns_fp32_logits_and_gradients(tiny_folder, backend, device
     assert_close(gradients(model, out.loss), gradients(expected, expected(inputs, labels=inputs).loss), "float16")
 
 
-def test_logits_cannot_be_read_after_the_head_changes(model):
+@pytest.mark.parametrize("change", [lambda head: head[7, 3].add_(1e-3), torch.neg_, lambda head: head.mul_(256)])
+def test_logits_cannot_be_read_after_the_head_changes(model, change):
     inputs = ids(1, 5)
     out = model(inputs, labels=inputs)
-    model.wte.weight.data[7, 3] += 1e-3
+    change(model.wte.weight.data)
     with pytest.raises(RuntimeError, match="head has changed"):
         _ = out.logits
 
@@ -176,6 +184,9 @@ def test_a_new_length_compiles_no_kernel(tiny_folder, monkeypatch):
         ({"input_ids": ids(4)}, ValueError, r"\(batch, time\)"),
         ({"input_ids": [[1, 2]]}, TypeError, "tensor"),
         ({"input_ids": torch.zeros(1, 2)}, TypeError, "integer"),
+        ({"input_ids": ids(1, 2), "attention_mask": [[1, 1]]}, TypeError, "attention_mask must be a tensor"),
+        ({"input_ids": ids(1, 2), "labels": torch.zeros(1, 2)}, TypeError, "labels must hold integers"),
+        ({"input_ids": ids(1, 2), "cache": ()}, TypeError, "new_cache"),
         ({}, ValueError, "either input_ids or inputs_embeds"),
     ],
 )
