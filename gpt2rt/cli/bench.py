@@ -9,7 +9,7 @@ import typer
 
 from gpt2rt.cli.common import Device, Json, Model, Threads, note, one_line, print_json, print_table
 from gpt2rt.cli.doctor import print_machine
-from gpt2rt.files import atomic_path
+from gpt2rt.files import atomic_path, check_replaceable
 
 if TYPE_CHECKING:
     from gpt2rt.bench import Result
@@ -46,6 +46,7 @@ def bench(
         pending = [workload.without(skip) for workload in pending]
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
+        check_replaceable(out)
 
     report: dict[str, Any] = {
         "format": FORMAT,
