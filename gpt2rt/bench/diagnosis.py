@@ -9,15 +9,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 
 from gpt2rt import ops, reference
-from gpt2rt.backend import triton_obstacle
+from gpt2rt.backend import Backend, triton_obstacle
 from gpt2rt.bench.decode import Generation
 from gpt2rt.bench.harness import Mismatch
 from gpt2rt.bench.inputs import Inputs
 from gpt2rt.bench.train import Training
 from gpt2rt.config import GPT2Config
 from gpt2rt.model import GPT2
+from gpt2rt.train.optimizers import StepOptions
+from gpt2rt.train.step import make_step
 
 _MODEL = GPT2Config(n_layer=2, n_head=2, n_embd=128, n_positions=128, vocab_size=1001, eos_token_id=None)
 _TEXT = "I'LL say we'll  meet\n\nat the café, 12½ km on: 你好, мир \U0001f44d\r\n"
@@ -31,6 +34,12 @@ _OPS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [(200, 128), (200, 128), (128,), (128,)],
     ),
     "layer_norm_gelu": (ops.layer_norm_gelu, [(200, 128), (128,), (128,), (512, 128), (512,)]),
+    "layer_norm_gelu, few rows": (ops.layer_norm_gelu, [(9, 128), (128,), (128,), (512, 128), (512,)]),
+    "mlp": (
+        lambda *tensors, backend: torch.stack(ops.mlp(*tensors, backend=backend)),
+        [(200, 128), (200, 128), (128,), (128,), (512, 128), (512,), (128, 512), (128,)],
+    ),
+    "logits": (ops.logits, [(200, 128), (1001, 128)]),
     "linear_cross_entropy": (
         lambda x, head, backend: ops.linear_cross_entropy(x, head, torch.arange(200, device=x.device), backend=backend),
         [(200, 128), (1001, 128)],
@@ -69,6 +78,7 @@ def findings(device: str) -> Iterator[Finding]:
         checks["GPU engine, fp16"] = partial(_check_engine, on_device, "fp16")
     if triton:
         checks |= {f"ops.{name}": partial(check_op, name, device, torch.bfloat16) for name in _OPS}
+        checks["training step"] = partial(check_step, Training(on_device, batch=2, length=100), torch.bfloat16)
     checks["model"] = partial(_check_model, on_device, "Triton kernels" if triton else "PyTorch twins")
     for part, check in checks.items():
         try:
@@ -89,6 +99,22 @@ def check_op(name: str, device: str, dtype: torch.dtype) -> tuple[str, str]:
         upstream = torch.randn(output.shape, generator=generator.manual_seed(1)).to(dtype).to(output)
         results.append([output, *torch.autograd.grad(output, leaves, upstream)])
     return f"Triton, {str(dtype).removeprefix('torch.')}", _compare(results[0], results[1], dtype, "its twin")
+
+
+def check_step(training: Training, dtype: torch.dtype, steps: int = 3) -> tuple[str, str]:
+    """The fused step against the general one on the twins in fp32. On a GPU, all but the first replay a graph."""
+    ids, targets = training.data()
+    backends: tuple[Backend, ...] = "triton", "torch"
+    results = []
+    for backend, precision in zip(backends, (dtype, torch.float32), strict=True):
+        model = training.load(partial(GPT2, backend=backend))
+        before = parameters_to_vector(model.parameters()).detach()
+        # With a small eps, AdamW follows the sign of each gradient, and so would magnify rounding.
+        step = make_step(model, StepOptions(dtype=precision, eps=1.0, weight_decay=1e-3))
+        for _ in range(steps):
+            loss, norm = step([{"input_ids": ids, "shift_labels": targets}], targets.numel(), 0.1)
+        results.append([loss, norm, parameters_to_vector(model.parameters()).detach() - before])
+    return f"Triton, {str(dtype).removeprefix('torch.')}", _compare(results[0], results[1], dtype, "the general step")
 
 
 def _check_tokenizer(text: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """A whole training step: forward, backward, clipping and AdamW. On a GPU, in bf16 with fp32 master weights."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gpt2rt import reference
+from gpt2rt import reference, weights
 from gpt2rt.backend import uses_triton
 from gpt2rt.bench import costs
 from gpt2rt.bench.hardware import Limits
@@ -34,8 +35,18 @@ class Answer(NamedTuple):
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
-    batch, length = (32, 1024) if inputs.on_gpu else (4, 256)
-    yield Training(inputs, batch, min(length, inputs.config.n_positions)).workload()
+    batch, length = 4, min(1024 if inputs.on_gpu else 256, inputs.config.n_positions)
+    if inputs.on_gpu:
+        batch = fitting_batch(inputs.config, length, torch.cuda.get_device_properties(inputs.device).total_memory)
+    yield Training(inputs, batch, length).workload()
+
+
+def fitting_batch(config: GPT2Config, length: int, memory: int) -> int:
+    """32, halved until the three contenders, which are all alive at once, should fit in this many bytes."""
+    states = 3 * 16 * sum(math.prod(shape) for shape in weights.shapes(config).values())
+    eager = 10 * config.vocab_size + 36 * config.n_layer * config.n_embd  # bytes a token: logits and activations
+    row = 1.5 * eager * length  # a CUDA graph of ours keeps its own activations meanwhile
+    return next((batch for batch in (32, 16, 8, 4, 2) if states + batch * row <= 0.85 * memory), 1)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from gpt2rt import twins
-from gpt2rt.bench import Mismatch, diagnosis
+from gpt2rt.bench import Inputs, Mismatch, diagnosis
+from gpt2rt.bench.train import Training
+from gpt2rt.config import GPT2Config
 
 
 def test_a_sound_machine_passes_and_says_which_paths_it_takes(cli, device):
@@ -36,3 +38,13 @@ def test_a_kernel_that_differs_from_its_twin_fails(device, monkeypatch):
     monkeypatch.setattr(twins, "attention", lambda *arguments, right=twins.attention: right(*arguments) * 1.01)
     with pytest.raises(Mismatch, match="differs from its twin"):
         diagnosis.check_op("attention", device, torch.float32)
+
+
+def test_the_fused_step_is_checked_by_what_it_does_to_the_weights(device, monkeypatch):
+    adamw = pytest.importorskip("gpt2rt_kernels.adamw")
+    sizes = GPT2Config(n_layer=1, n_head=1, n_embd=16, n_positions=8, vocab_size=50)
+    training = Training(Inputs(sizes=sizes, random_weights=True, device=device), batch=1, length=8)
+    assert diagnosis.check_step(training, torch.float32, steps=1)[0] == "Triton, float32"
+    monkeypatch.setattr(adamw, "update", lambda *state, lr, right=adamw.update, **rest: right(*state, lr=0, **rest))
+    with pytest.raises(Mismatch, match="differs from the general step"):
+        diagnosis.check_step(training, torch.float32, steps=1)

@@ -139,6 +139,11 @@ def test_the_graphed_reference_generates_as_the_plain_one(tiny_folder, device, m
         assert generate(prompts).tolist() == model.generate(prompts, new_tokens)[:, 7:].tolist()
 
 
+@pytest.mark.parametrize(("gibibytes", "batch"), [(80, 32), (24, 8), (8, 1)])
+def test_the_training_batch_fits_the_card(gibibytes, batch):
+    assert train.fitting_batch(PRESETS["gpt2"], 1024, gibibytes * 2**30) == batch
+
+
 def test_costs_agree_with_the_usual_rules_of_thumb():
     config, limits = PRESETS["gpt2"], hardware.Limits(bandwidth=1, flops=1e9)
     matrices = 124_439_808 - 1024 * 768 - 121_344  # less the positions and the vectors
