@@ -115,7 +115,9 @@ def llama(generation, weights, *, flash):
         new = [after(generation.prompts[0].tolist())]
         while len(new) < generation.new:
             new.append(after(new[-1:]))
-        return Answer([new], "int8" if weights == "int8" else "fp16")  # its cache and its GELU table are always fp16
+        if weights == "int8":  # q8_0 rounds the head's outlier channels too, and misses the best token by a wide margin
+            return Answer([new], "int8", top_k=5)
+        return Answer([new], "fp16")  # its cache and its GELU table are fp16 even with fp32 weights
 
     weakref.finalize(run, api.llama_free, context)
     simd = "AVX2" if b"AVX2 = 1" in api.llama_print_system_info() else "no AVX2"

@@ -48,16 +48,18 @@ def workloads(inputs):
 
 def transformers(model):
     hub.locate(model, "tokenizer")
-    return Contender(partial(run, TRANSFORMERS, hub.locate(model, "model"), PROMPT, TOKENS), "fp32, from a folder")
+    arguments = (hub.locate(model, "model"), PROMPT, TOKENS)
+    return Contender(partial(run, tempfile.TemporaryDirectory(), TRANSFORMERS, *arguments), "fp32, from a folder")
 
 
 def gpt2rt(model):
-    cache = tempfile.TemporaryDirectory()  # the first call fills it, and is not timed
     arguments = ("generate", PROMPT, "--model", model, "--device", "cpu", "--max-new-tokens", TOKENS)
-    return Contender(lambda: run(GPT2RT, *arguments, GPT2RT_CACHE=cache.name), "gpt2rt generate, fp16")
+    return Contender(partial(run, tempfile.TemporaryDirectory(), GPT2RT, *arguments), "gpt2rt generate, fp16")
 
 
-def run(program, *arguments, **environment):
+def run(cache, program, *arguments):
+    """The first call, which is not timed, fills the cache with bytecode and packed weights."""
+    environment = {"GPT2RT_CACHE": cache.name, "PYTHONPYCACHEPREFIX": cache.name, "PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-c", REPORT + program, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
     peak = re.search(r"VmHWM:\s*(\d+) kB", done.stderr)
