@@ -94,7 +94,7 @@ def _key_bounds(
     diagonal = first_query + n_keys - n_queries
     begin, middle, end = 0, (diagonal + 1) // KEYS * KEYS, tl.minimum(diagonal + QUERIES, n_keys)
     if starts is not None:
-        begin = tl.load(starts + batch.to(tl.int64) * n_queries + first_query) // KEYS * KEYS
+        begin = tl.maximum(tl.load(starts + batch.to(tl.int64) * n_queries + first_query), 0) // KEYS * KEYS
     if starts is not None or key_mask is not None:
         middle = begin
     return begin, middle, end

@@ -219,7 +219,8 @@ def _write_losses(
 
 def _round_to_tf32(values: Tensor) -> Tensor:
     """The label's logit and its rivals' must come from the same operands, or their shared offset does not cancel."""
-    return ((values.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+    rounded = ((values.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+    return torch.where(values.isnan(), values, rounded)  # the carry would turn a GPU's NaN into zero
 
 
 def _padded(vocabulary: int) -> int:

@@ -54,6 +54,11 @@ def test_packed_documents_equal_separate_ones(device, dtype, lengths):
     assert_matches_twin(attend(1, starts=ops.document_starts(positions)), qkv, dtype=dtype, twin=separately)
 
 
+def test_a_negative_start_reads_nothing_before_the_row(device, generation):
+    qkv, starts = random(1, 9, 48, device=device), torch.full((1, 9), -1000, device=device)
+    assert_matches_twin(attend(1, starts=starts), qkv, twin=attend(1))
+
+
 @pytest.mark.parametrize(("queries", "cached"), [(1, 64), (3, 62), (66, 37)])
 @pytest.mark.parametrize("masked", [False, True])
 def test_fewer_queries_than_keys(device, dtype, queries, cached, masked):

@@ -55,6 +55,10 @@ def test_tf32_rounds_the_label_and_its_rivals_alike(device, monkeypatch):
     assert_close(loss, plain(labels)(x, weight, None))
 
 
+def test_rounding_to_tf32_keeps_a_nan():
+    assert cross_entropy._round_to_tf32(torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)).isnan()
+
+
 def test_losses_in_the_hundreds(device, dtype):
     """exp(logit - the label's logit) overflows, so the second pass must take over."""
     x, weight, labels = problem(40, 32, 200, device, dtype, scale=12)
