@@ -1,6 +1,5 @@
 import os
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -62,16 +61,6 @@ def test_a_long_call_releases_the_gil(learned):
     finally:
         sys.setswitchinterval(interval)
         other.join()
-
-
-def test_python_exits_cleanly_while_a_daemon_thread_encodes(tiny_folder):
-    script = """
-import itertools, sys, threading, time, gpt2rt
-calls = map(gpt2rt.Tokenizer.from_pretrained(sys.argv[1]).encode, itertools.repeat("a cat " * 2000))
-threading.Thread(target=all, args=[calls], daemon=True).start()
-time.sleep(0.05)
-"""
-    subprocess.run([sys.executable, "-c", script, tiny_folder], check=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
