@@ -27,6 +27,7 @@ COMMANDS = (
     "eval",
     "overlap",
 )
+_BRIEF_COMMANDS = ("generate", "tokenize")  # so brief that the parser's start would be much of their time
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,6 +59,14 @@ def _run(arguments: list[str]) -> int:
         return 0
 
     import typer
+
+    from gpt2rt.cli import plain
+
+    if arguments and arguments[0] in _BRIEF_COMMANDS:
+        run = getattr(import_module(f"gpt2rt.cli.{arguments[0]}"), arguments[0])
+        if (keywords := plain.parse(run, arguments[1:])) is not None:
+            run(**keywords)
+            return 0
 
     app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"max_content_width": 120})
     app.callback(help="Run, train and measure GPT-2. `gpt2rt --version` prints the version.")(lambda: None)
