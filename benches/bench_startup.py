@@ -58,8 +58,8 @@ def gpt2rt(model):
 
 
 def run(cache, program, *arguments):
-    """The first call, which is not timed, fills the cache with bytecode and packed weights."""
-    environment = {"GPT2RT_CACHE": cache.name, "PYTHONPYCACHEPREFIX": cache.name, "PYTHONDONTWRITEBYTECODE": ""}
+    """The first call, which is not timed, packs the weights and writes any bytecode that the installation lacks."""
+    environment = {"GPT2RT_CACHE": cache.name, "PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-c", REPORT + program, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
     peak = re.search(r"VmHWM:\s*(\d+) kB", done.stderr)
