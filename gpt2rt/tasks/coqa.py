@@ -15,7 +15,7 @@ def read(path: Path) -> Iterator[Example]:
     for record in (story for document in reading.documents(path) for story in _stories(document)):
         story, questions = reading.text(record, "story"), _turns(record, "questions")
         answers = [_turns(record, "answers")]
-        if record.fields.get("additional_answers"):
+        if reading.optional(record, "additional_answers"):
             others = reading.inner(record, "additional_answers")
             answers += [_turns(others, name) for name in others.fields]
         if counts := {len(given) for given in answers} - {len(questions)}:

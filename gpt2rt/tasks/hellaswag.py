@@ -19,7 +19,8 @@ def read(path: Path) -> Iterator[Example]:
 
 
 def _unmarked(text: str) -> str:
-    """Without the marks of WikiHow's structure."""
+    """Without the marks of WikiHow's structure. A heading gets a full stop, or it would run into the first step."""
+    text = re.sub(r"(\[header\][^[]*\w) *(?=\[)", r"\1.", text)
     return " ".join(re.sub(r"\[(header|title|step|substeps)\]", " ", text).split())
 
 

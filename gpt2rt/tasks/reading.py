@@ -65,7 +65,14 @@ def parallel_lines(
     left, right = list(read(first)), list(read(second))
     if len(left) != len(right):
         raise ValueError(f"{first} has {len(left):,} lines of text, but {second} has {len(right):,}")
-    return zip(left, right, strict=True)
+    pairs = list(zip(left, right, strict=True))
+    if pairs and left[-1].number == right[-1].number and suffix(first) != ".sgm":
+        # The files may be aligned by line, and each lack a different sentence. Closing the gaps would mismatch them.
+        for ours, theirs in pairs:
+            if ours.number != theirs.number:
+                record, other = (ours, second) if ours.number < theirs.number else (theirs, first)
+                raise record.error(f"this line has text, but the same line of {other} is blank")
+    return iter(pairs)
 
 
 def sibling(path: Path, swaps: Sequence[tuple[str, str]], what: str) -> Path:
@@ -79,6 +86,10 @@ def sibling(path: Path, swaps: Sequence[tuple[str, str]], what: str) -> Path:
 
 def has(record: Record, name: str) -> bool:
     return any(key.strip().casefold() == name.casefold() for key in record.fields)
+
+
+def optional(record: Record, name: str) -> Any:
+    return record.get(name) if has(record, name) else None
 
 
 def text(record: Record, name: str) -> str:
@@ -103,7 +114,7 @@ def texts(record: Record, name: str, least: int = 1) -> tuple[str, ...]:
 
 def label(record: Record, name: str, names: Sequence[str], *, numbered: bool = True) -> int | None:
     """Which of `names` a field holds, by name or else by its number from 0. None where a test set hides it."""
-    value = record.get(name) if has(record, name) else None
+    value = optional(record, name)
     spelled = str(value).strip()
     plain = re.sub(r"^(\d+)\.0+$", r"\1", spelled.casefold())  # a spreadsheet may write 1 as 1.0
     folded, places = [name.casefold() for name in names], numbers(len(names)) if numbered else []

@@ -33,7 +33,9 @@ def _worded(text: str, answers: Sequence[str]) -> Template:
 
 def _flatten_boolq(record: Record) -> list[Record]:
     """Outside SuperGLUE, BoolQ calls its label the answer."""
-    return [record._replace(fields={"label": record.fields.get("answer")} | record.fields)]
+    if reading.has(record, "label"):
+        return [record]
+    return [record._replace(fields=record.fields | {"label": reading.optional(record, "answer")})]
 
 
 def _flatten_wsc(record: Record) -> list[Record]:

@@ -94,7 +94,7 @@ SAMPLES = {
         ],
     ),
     "hellaswag": same(
-        "Tea: How to brew Boil water. Pour it.",
+        "Tea: How to brew. Boil water. Pour it.",
         [
             {
                 "activity_label": "Tea",

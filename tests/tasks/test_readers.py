@@ -79,6 +79,7 @@ def test_a_bad_field_is_harmless_or_is_named_with_its_line(name, tmp_path):
         ("coqa", {"a.json": '{\n"data": [\n}'}, "a.json, line 3: not valid JSON"),
         ("cnndm", {"src.txt": "One.\nTwo.\n", "ref.txt": "One.\n"}, "src.txt has 2 lines of text, but .*ref.txt has 1"),
         ("cnndm", {"news.txt": "One.\n"}, "give --references"),
+        ("wmt-en-fr", {"a.en": "1\n\n3\n4\n", "a.fr": "1\n2\n\n4\n"}, "a.fr, line 2: .*a.en is blank"),
         ("wmt-en-fr", {"a.fr": "Un.\n", "a.en": "One.\n"}, "a.fr is named as French"),
         ("wmt-en-fr", {"a": "S-1\tOne.\nS-2\tTwo.\nT-2\tDeux.\n"}, "a, line 1: there is no field 'fr'"),
         ("lama", {"a.jsonl": SAMPLES["lama"].official["test.jsonl"]}, "give --relations"),
@@ -95,6 +96,30 @@ def test_other_official_layouts(tmp_path):
     assert read("wmt-fr-en", tmp_path / "news.fr", references=tmp_path / "other")[0][2] == ("1.",)
     story = write(tmp_path, {"stories/a.story": "Bees are back.\n\n@highlight\n\nBees\n\n@highlight\n\nBack"})
     assert read("cnndm", story) == [({"article": "Bees are back."}, None, ("Bees\nBack",), "", "")]
+
+
+def test_blank_lines_in_one_of_two_parallel_files(tmp_path):
+    pairs = read("wmt-en-fr", write(tmp_path, {"a.en": "\nOne\n\nTwo\n", "a.fr": "Un\nDeux\n\n\n"}))
+    assert [answers for _, _, answers, *_ in pairs] == [("Un",), ("Deux",)]
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_letter_case_of_a_fields_name_changes_nothing(name, tmp_path):
+    rows = SAMPLES[name].hub
+    shouted = [{key.upper(): value for key, value in row.items()} for row in rows]
+    expected = read(name, write(tmp_path, {"a.jsonl": jsonl(rows)}))
+    assert read(name, write(tmp_path, {"a.jsonl": jsonl(shouted)})) == expected
+
+
+def test_coqa_keeps_its_additional_answers(tmp_path):
+    row = {"Story": "S", "Questions": ["Q"], "Answers": ["a"], "Additional_Answers": {"0": ["b"]}}
+    assert read("coqa", write(tmp_path, {"a.jsonl": jsonl([row])}))[0][2] == ("a", "b")
+
+
+def test_a_wikihow_heading_ends_its_sentence(tmp_path):
+    row = {"activity_label": "Pets", "ctx": "[header] How to sit [title] Bend. [step] Go", "endings": ["on", "off"]}
+    [(fields, *_)] = read("hellaswag", write(tmp_path, {"a.jsonl": jsonl([row])}))
+    assert fields["context"] == "Pets: How to sit. Bend. Go"
 
 
 def test_lama_in_a_folder(tmp_path):
