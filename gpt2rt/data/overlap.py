@@ -63,6 +63,8 @@ class Search:
                 self._mark(stream)
                 del stream[: max(len(stream) - self._order + 1, 0)]
             advance(len(piece.text))
+        if not self.corpus_words:
+            raise ValueError("the corpus holds no words")
         self._mark(stream)
 
     def counts(self) -> list[tuple[int, int]]:
@@ -123,7 +125,13 @@ def _files(paths: Iterable[Path], field: str | None) -> list[Path]:
 
 
 def _holds_records(path: Path) -> bool:
-    return bool(re.search(r"\.(json|jsonl|ndjson)(\.gz|\.xz)?$", path.name.lower())) or is_parquet(path)
+    """By its name or, as for train.jsonl.00, by its start. If JSON is read as text, its escapes spoil its words."""
+    if re.search(r"\.(json|jsonl|ndjson)(\.gz|\.xz)?$", path.name.lower()) or is_parquet(path):
+        return True
+    if not path.is_file() or ".txt" in path.name.lower():  # a pipe can be read only once
+        return False
+    with open_text(path) as file:
+        return bool(re.match(r'\s*\{"[^"\n]*":', file.read(4096)))
 
 
 def _checked(text: str, path: Path) -> str:
@@ -143,7 +151,7 @@ def _pieces(record: Record, field: str | None) -> list[Piece]:
                 text for inner in (value.values() if isinstance(value, dict) else value) for text in texts(inner)
             )
 
-    field = field or ("text" if "text" in record.fields else None)
+    field = field or ("text" if any(key.strip().casefold() == "text" for key in record.fields) else None)
     return [Piece(text) for text in texts(record.get(field, str, list, dict, type(None)) if field else record.fields)]
 
 
@@ -189,8 +197,6 @@ def measure(
             f"{', '.join(map(str, test))}: no text here has {order} words, so there is nothing to look for"
         )
     search.scan(corpus(train, train_field), advance)
-    if not search.corpus_words:
-        raise ValueError(f"{', '.join(map(str, train))}: the corpus holds no words")
     counts = search.counts()
     overlapping = [
         Item(str(place.path), place.unit, place.number, held / total, held, total, _beginning(pieces))

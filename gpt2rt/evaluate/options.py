@@ -93,9 +93,7 @@ class EvalOptions(Options):
             if not path.exists():
                 raise FileNotFoundError(f"there is no file or folder {path}")
         for name in ("predictions", "plot"):
-            if (out := getattr(self, name)) is None:
-                continue
-            if out.is_dir():
-                raise ValueError(f"{flag(name)} must be a file, and {out} is a folder")
-            if out.exists() and any(out.samefile(path) for path in inputs):
+            if (out := getattr(self, name)) and out.is_file() and any(out.samefile(path) for path in inputs):
                 raise ValueError(f"{flag(name)} would overwrite the input {out}")
+        if self.predictions and self.predictions == self.plot:
+            raise ValueError("--predictions and --plot name the same file")

@@ -13,6 +13,7 @@ from gpt2rt.evaluate.model import Model
 from gpt2rt.evaluate.options import EvalOptions
 from gpt2rt.evaluate.results import Result
 from gpt2rt.evaluate.windows import Windows
+from gpt2rt.files import check_replaceable
 from gpt2rt.tasks import custom
 from gpt2rt.tasks.task import Task, TextTask
 
@@ -66,4 +67,5 @@ def _check_needs(task: Task | TextTask, options: EvalOptions) -> None:
             raise ImportError(f"this needs {module}: `pip install 'gpt2rt[{extra}]'`")
     for path in filter(None, (options.predictions, options.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
+        check_replaceable(path)
         tempfile.TemporaryFile(dir=path.parent).close()

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -62,6 +63,9 @@ def test_several_counts_of_shots_give_a_table_and_a_plot(cli, folder, tiny_folde
         ("copa --data copa.jsonl --max-overlap 0.5", "--max-overlap needs --corpus"),
         ("copa --data copa.jsonl --predictions copa.jsonl", "would overwrite the input"),
         ("copa --data copa.jsonl --predictions a.txt/out", "a.txt"),
+        ("copa --data empty.jsonl --predictions .", "is a folder"),
+        ("copa --data copa.jsonl --predictions p.svg --plot p.svg", "name the same file"),
+        ("copa --data copa.jsonl --corpus empty.jsonl", "the corpus holds no words"),
         ("copa --data copa.jsonl --plot p.doc", "--plot must end in"),
         ("nq --data nq.jsonl --scoring sum", "--scoring does not apply"),
         ("nq --data nq.jsonl --max-new-tokens 128", "leaves no room"),
@@ -74,6 +78,12 @@ def test_several_counts_of_shots_give_a_table_and_a_plot(cli, folder, tiny_folde
 def test_a_mistake_gets_one_line(arguments, message, cli, folder, tiny_folder):
     status, out, err = cli("eval", *arguments.split(), "--model", tiny_folder)
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_a_pipe_for_the_predictions_is_refused_before_the_model_loads(cli, folder):
+    os.mkfifo("pipe")
+    status, _, err = cli("eval", "copa", "--data", "copa.jsonl", "--model", "./missing", "--predictions", "pipe")
+    assert status == 1 and "must be a regular file" in err
 
 
 def test_evaluating_on_a_cpu_does_not_import_torch(folder, tiny_folder):

@@ -67,6 +67,12 @@ def test_spelling_that_does_not_count(tmp_path):
     assert report.held == report.ngrams == 2
 
 
+def test_records_are_known_whatever_the_names_of_their_file_and_field(tmp_path):
+    row = json.dumps({"Text": EIGHT.replace(" ", "\n"), "source": "not a part of it"})
+    report = overlap.measure(files(tmp_path, train_00=row), files(tmp_path, test=EIGHT))
+    assert (report.held, report.corpus_words) == (1, 8)
+
+
 def test_memory_does_not_grow_with_the_corpus(monkeypatch):
     monkeypatch.setattr(overlap, "_BLOCK", 4096)
     piece, peaks = Piece(babble(0, 1000)), []
