@@ -80,7 +80,7 @@ def _inputs(words: list[str] | None, files: list[Path] | None, newline: str | No
         elif sys.stdin is None or (sys.stdin.isatty() and not words and not files):
             raise ValueError("give a text, or --file, or send the text to standard input")
         else:
-            stream = io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False))
+            stream: io.BufferedReader = io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False))
             with wrap_text(stream, "standard input", newline=newline) as file:
                 yield "standard input", file
 

@@ -33,7 +33,7 @@ def completions(core: _bpe.Tokenizer, ids: dict[bytes, int], plain: bytes, tail:
                 return
             yield ordered[index]
 
-    found = {(ids[token],) for token in starting_with(tail)}
+    found: set[tuple[int, ...]] = {(ids[token],) for token in starting_with(tail)}
     for cut in range(max(1, len(tail) - max(map(len, ordered))), len(tail)):
         for token in starting_with(tail[cut:]):
             try:

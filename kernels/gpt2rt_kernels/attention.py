@@ -394,7 +394,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         launch.refuse_second_derivatives()
-        qkv, keys, values, *_ = tensors = ctx.saved_tensors
+        qkv, keys, values, out, lse, key_mask, starts, seed = ctx.saved_tensors
+        tensors = qkv, keys, values, out, lse, key_mask, starts, seed
         if keys is None:
             gradients = qkv.new_empty(qkv.shape), None, None
         else:  # the keys and values inside qkv took no part

@@ -192,10 +192,11 @@ class NormBuffers(NamedTuple):
 
 def prepare_norm(ctx: Any, x: Tensor, residual: Tensor | None, dropout: float, dtype: torch.dtype) -> NormBuffers:
     ctx.dropout, ctx.x_dtype, ctx.has_residual = dropout, x.dtype, residual is not None
-    if residual is not None:
-        stream = torch.empty_like(x, dtype=torch.promote_types(x.dtype, residual.dtype))
-    else:
-        stream = torch.empty_like(x) if dropout else None
+    stream = None
+    if residual is not None or dropout:
+        stream = torch.empty_like(
+            x, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        )
     statistics = x.new_empty(x.shape[0], 2, dtype=torch.float32)
     return NormBuffers(draw_seed(dropout, x.device), torch.empty_like(x, dtype=dtype), stream, statistics)
 

@@ -45,14 +45,18 @@ def _is_resident(parameter: Tensor) -> bool:
     return not torch.compiler.is_compiling() and hasattr(parameter, _COPY)
 
 
+def _resident_gradient(parameter: Tensor) -> Tensor | None:
+    return parameter.grad if _is_resident(parameter) else None
+
+
 def cast(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     return (getattr(parameter, _COPY) if _is_resident(parameter) else parameter).to(dtype)
 
 
 def gradient_from_product(weight: Tensor, d_out: Tensor, x: Tensor) -> Tensor | None:
     """What to return to autograd for a gradient of `d_out.T @ x`."""
-    if _is_resident(weight):
-        return write_product(weight.grad, d_out.T, x, True)
+    if (total := _resident_gradient(weight)) is not None:
+        return write_product(total, d_out.T, x, True)
     gradient = torch.empty_like(weight)
     write_product(gradient, d_out.T, x, False)
     return gradient
@@ -60,8 +64,8 @@ def gradient_from_product(weight: Tensor, d_out: Tensor, x: Tensor) -> Tensor | 
 
 def gradient_from_sum(vector: Tensor, rows: Tensor) -> Tensor | None:
     """What to return to autograd for a gradient of `rows.sum(0)`."""
-    if _is_resident(vector):
-        return _write_sum(vector.grad, rows, True)
+    if (total := _resident_gradient(vector)) is not None:
+        return _write_sum(total, rows, True)
     gradient = vector.new_empty(vector.shape)
     _write_sum(gradient, rows, False)
     return gradient
@@ -69,10 +73,9 @@ def gradient_from_sum(vector: Tensor, rows: Tensor) -> Tensor | None:
 
 def gradient_from_scaled(parameter: Tensor, gradient: Tensor, factor: Tensor) -> Tensor | None:
     """What to return to autograd for a gradient of `gradient * factor`."""
-    if not _is_resident(parameter):
+    if (total := _resident_gradient(parameter)) is None:
         return gradient * factor
-    assert parameter.grad is not None
-    parameter.grad.addcmul_(gradient, factor)
+    total.addcmul_(gradient, factor)
     return None
 
 
