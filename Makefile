@@ -13,6 +13,8 @@ VENV ?= .venv
 WORKERS ?= 2
 RESULTS ?= build/results
 
+unexport PYTHONDONTWRITEBYTECODE  # packages are installed uncompiled, so each import would compile them anew
+
 CORE := $(wildcard csrc/*.h csrc/*/*)
 CPP := $(filter %.cpp %.h,$(CORE) $(wildcard tests/cpp/* benches/*))
 OLDEST_TESTS := $(shell find tests -name 'test_compile*.py') $(wildcard tests/integrations/transformers)
