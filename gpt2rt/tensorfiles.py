@@ -67,18 +67,25 @@ def _view(data: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: str) -> n
     return as_array(array if array.flags.aligned else array.copy())
 
 
-def _open_pickle(path: Path) -> dict[str, Stored]:
+def load_pickle(path: Path) -> Any:
+    """What `torch.save` wrote, if it holds only tensors and plain data."""
     from pickle import UnpicklingError
     from zipfile import is_zipfile
 
     import torch
 
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     except UnpicklingError as error:
         raise ValueError(f"{path} is damaged, or holds more than tensors and so is not safe to open") from error
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"{path} is truncated, damaged or not a PyTorch file ({type(error).__name__})") from error
+
+
+def _open_pickle(path: Path) -> dict[str, Stored]:
+    import torch
+
+    state = load_pickle(path)
     if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
     floats = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

@@ -6,9 +6,7 @@ import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
 from torch import Tensor
@@ -16,6 +14,7 @@ from torch import Tensor
 from gpt2rt import hub, weights
 from gpt2rt.config import GPT2Config
 from gpt2rt.files import atomic_path
+from gpt2rt.tensorfiles import load_pickle
 
 __all__ = ["convert"]
 
@@ -58,12 +57,7 @@ def _read(path: Path) -> tuple[Mapping[str, Any], dict[str, Tensor]]:
     """The checkpoint's `model_args`, and its tensors under our names. Both keep their matrices as [out, in]."""
     with path.open("rb"):  # so that a missing file gets its own error
         pass
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
-    except UnpicklingError as error:
-        raise ValueError(f"{path} is damaged, or holds more than tensors and so is not safe to open") from error
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ValueError(f"{path} is truncated, damaged or not a PyTorch file ({type(error).__name__})") from error
+    saved = load_pickle(path)
     for entry in ("model", "model_args"):
         if not isinstance(saved, Mapping) or not isinstance(saved.get(entry), Mapping):
             raise ValueError(f"{path} is not a checkpoint of nanoGPT's train.py: it has no {entry!r}")
