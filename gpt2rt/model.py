@@ -29,6 +29,9 @@ class Context(NamedTuple):
     starts: Tensor | None  # (batch, time): where each token's document begins
     cache: KVCache | None
     backend: Backend
+    # Where documents begin alike, only attention needs a copy of those tokens for each. The first tensor gives the
+    # token at each place of the documents, and the second the first place of each token.
+    copies: tuple[Tensor, Tensor] | None = None
 
 
 class Attention(nn.Module):
@@ -39,11 +42,11 @@ class Attention(nn.Module):
         self.c_proj = nn.Linear(config.n_embd, config.n_embd)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        key_mask, starts, cache, backend = context
+        key_mask, starts, cache, backend, copies = context
         qkv = ops.linear(x, self.c_attn.weight, self.c_attn.bias, backend=backend)  # (batch, time, 3 * width)
         keys, values = (None, None) if cache is None else cache._extend(self.layer, qkv)
         mixed = ops.attention(
-            qkv,
+            qkv if copies is None else qkv.index_select(1, copies[0]),
             self.config.n_head,
             key_mask=key_mask,
             starts=starts,
@@ -53,6 +56,7 @@ class Attention(nn.Module):
             dropout=self.config.attn_pdrop if self.training else 0.0,
             backend=backend,
         )
+        mixed = mixed if copies is None else mixed.index_select(1, copies[1])
         return ops.linear(mixed, self.c_proj.weight, self.c_proj.bias, backend=backend)
 
 

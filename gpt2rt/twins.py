@@ -3,6 +3,7 @@
 `gpt2rt.ops` documents and checks the arguments.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 IGNORED = -100
 _CHUNK_LOGITS = 2**24  # logits that the loss holds at a time
+_PIECE = 96  # tokens of a packed row that attend in one call, unless a document is longer
 
 
 def _draws_own_masks(x: Tensor, dropout: float) -> bool:
@@ -39,6 +41,15 @@ def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, dropout: 
     return torch.cat(pieces, 2)
 
 
+def _piece_lengths(starts: Tensor) -> list[int]:
+    """Cut a packed row between documents, so that its cost grows with its length and not with the square of it."""
+    cuts = [0]
+    for place in (starts == torch.arange(len(starts))).nonzero()[:, 0].tolist():
+        if place - cuts[-1] >= _PIECE:
+            cuts.append(place)
+    return [end - start for start, end in pairwise([*cuts, len(starts)])]
+
+
 def attention(
     qkv: Tensor,
     n_head: int,
@@ -49,6 +60,13 @@ def attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
+    if starts is not None and keys is None and key_mask is None and len(qkv) == 1 and qkv.is_cpu:
+        lengths = [] if torch.compiler.is_compiling() else _piece_lengths(starts[0])
+        if len(lengths) > 1:
+            pieces = zip(qkv.split(lengths, 1), starts.split(lengths, 1), strict=True)
+            return torch.cat(
+                [attention(x, n_head, None, None, None, s - s[0, 0], dropout, scale) for x, s in pieces], 1
+            )
     q, k, v = (part.unflatten(2, (n_head, -1)).transpose(1, 2) for part in qkv.chunk(3, 2))  # (batch, head, time, size)
     if keys is not None and values is not None:
         k, v = keys, values
