@@ -1,7 +1,4 @@
-"""CTranslate2 in fp32 as a peer, above all for a batch. `pip install ctranslate2`.
-
-Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_ctranslate2.py` interleaves them.
-"""
+"""CTranslate2 in fp32 as a peer, above all for a batch. `pip install ctranslate2`."""
 
 import tempfile
 import warnings
@@ -25,12 +22,12 @@ def workloads(inputs):
         warnings.warn(f"skipped: {ABSENT}", stacklevel=1)
         return
     inputs = replace(inputs, device="cpu")
-    for batch, prompt, new in ((1, 2, 64), (8, 2, 64), (1, 512, 1)):
+    for batch, prompt, new in ((1, 2, 32), (8, 2, 32), (1, 512, 1)):
         generation = Generation(inputs, batch, prompt, new)
         workload = generation.workload()
         contenders = {"CTranslate2": partial(ctranslate2, generation)}
         contenders |= {name: workload.contenders[name] for name in ("gpt2rt fp32", "gpt2rt fp16")}
-        yield replace(workload, name=f"{workload.name} (CTranslate2)", contenders=contenders, baseline="CTranslate2")
+        yield workload.among(contenders, "CTranslate2")
 
 
 @cache

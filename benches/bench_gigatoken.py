@@ -1,7 +1,4 @@
-"""gigatoken as a peer: one core, into an array, on a first pass over a text and on a second. `pip install gigatoken`.
-
-Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_gigatoken.py` interleaves them.
-"""
+"""gigatoken as a peer: one core, into an array, on a first and a second pass over a text. `pip install gigatoken`."""
 
 import tempfile
 import warnings

@@ -1,8 +1,6 @@
-"""The CUDA runner away from the headline shapes: other batches and lengths, and each way of sampling.
+"""The CUDA runner: what each way of sampling costs, and how long a new process waits for its first token."""
 
-The peer is the reference in CUDA graphs, uncompiled, since Inductor takes a minute to tune each shape.
-"""
-
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,11 +8,11 @@ from functools import partial
 
 import pytest
 
-from gpt2rt.bench.decode import SAMPLING, Generation
+from gpt2rt.bench import Contender, Mismatch
+from gpt2rt.bench.decode import SAMPLING, Answer, fitted
 
 pytestmark = pytest.mark.gpu
 
-SHAPES = [(1, 1), (1, 896), (2, 128), (4, 128), (8, 128), (16, 128), (32, 896), (64, 128), (128, 128), (256, 128)]
 SAMPLINGS = {
     "top-k 50": {"top_k": 50},
     "top-k 50, top-p 0.95": SAMPLING,
@@ -23,35 +21,44 @@ SAMPLINGS = {
     "no cut": {},
 }
 FIRST_TOKEN = """
-import sys, time
+import json, sys
 from gpt2rt.bench import Inputs
 from gpt2rt.engine import Engine, devices
-inputs = Inputs(model=sys.argv[1], device=sys.argv[2], random_weights=True)
+inputs = Inputs(model=sys.argv[1], device=sys.argv[2], random_weights=sys.argv[3] == "True")
 engine = Engine(devices.choose_runner(inputs.device, "fp16")(inputs.config, inputs.tensors, ()))
-start = time.perf_counter()
-engine.generate(inputs.tokens(1, 128).tolist(), 1)
-print(time.perf_counter() - start)
+print("loaded", flush=True)
+print(engine.generate(json.loads(input()), 1, ignore_eos=True)[0].token_ids, flush=True)
 """
 
 
 def workloads(inputs):
     if not inputs.on_gpu:
         return
-    for batch, prompt in SHAPES:
-        generation = Generation(inputs, batch, prompt, 128)
-        contenders = {
-            "reference, graphed": partial(generation.graphed, compiled=False),
-            "gpt2rt fp16": partial(generation.engine, "fp16"),
-        }
-        yield replace(generation.workload(), contenders=contenders, baseline="")
-
     for batch in (1, 32):
-        generation = Generation(inputs, batch, 128, 128)
+        generation = fitted(inputs, batch, 128, 128)
         contenders = {"greedy": partial(generation.engine, "fp16")}
         contenders |= {name: partial(sampled, generation, cuts) for name, cuts in SAMPLINGS.items()}
-        workload = generation.workload()
-        check = partial(check_sampled, generation)
-        yield replace(workload, name=f"sampling {batch} x 128 + 128", contenders=contenders, check=check, baseline="")
+        yield replace(generation.workload().among(contenders, "sampling"), check=partial(check_sampled, generation))
+    generation = fitted(inputs, 1, 128, 1)
+    yield generation.workload().among({"gpt2rt fp16": partial(first_token, generation)}, "first token")
+
+
+def first_token(generation):
+    """Each sample has a new process, which has loaded its weights. The first call fills Triton's cache on disk."""
+    inputs, children = generation.inputs, []
+    command = [sys.executable, "-c", FIRST_TOKEN, inputs.model, inputs.device, str(inputs.random_weights)]
+
+    def start():
+        for child in children:
+            child.communicate()
+        children[:] = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)]
+        children[0].stdout.readline()
+
+    def run():
+        print(generation.prompts.tolist(), file=children[0].stdin, flush=True)
+        return Answer([json.loads(children[0].stdout.readline())], "fp16")
+
+    return Contender(run, "a new process, from its weights being loaded", reset=start)
 
 
 def sampled(generation, cuts):
@@ -62,21 +69,10 @@ def check_sampled(generation, answer, expected):
     """The reference's leading tokens bound a narrow cut. Wider ones are left to the tests of the sampler."""
     if 0 < answer.top_k <= SAMPLING["top_k"]:
         return generation.check(answer, expected)
-    assert [len(row) for row in answer.tokens] == [generation.new] * generation.batch
-    assert answer.tokens != expected.tokens, "the sampled text is the greedy one"
+    if [len(row) for row in answer.tokens] != [generation.new] * generation.batch or answer.tokens == expected.tokens:
+        raise Mismatch("the sampled text has the wrong length, or is the greedy one")
     return "lengths only"
 
 
 def test_gpu_decoding(contest):
     contest()
-
-
-def test_first_token(benchmark, inputs):
-    """Whole fresh processes are timed. Each also reports the seconds from its weights being loaded to a token."""
-
-    def run():
-        return float(subprocess.check_output([sys.executable, "-c", FIRST_TOKEN, inputs.model, inputs.device]))
-
-    benchmark.extra_info["first_run"] = run()  # fills Triton's cache
-    benchmark.extra_info["first_token"] = benchmark.pedantic(run)
-    print(benchmark.extra_info)

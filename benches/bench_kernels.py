@@ -1,142 +1,165 @@
-"""Each training kernel beside its PyTorch twin, forward and backward, at GPT-2 124M's sizes under bf16 autocast.
+"""Each op of a training step beside its plain form, forward and backward, at the model's sizes.
 
-Every contender is replayed from a CUDA graph, so that the figures are the device's and not Python's.
+On a GPU these are the Triton kernels, at 32 x 1024 tokens under bf16 autocast. Every contender there is replayed from a
+CUDA graph, so that the figures are the device's and not Python's. On a CPU they are the twins, at 2 x 256 in fp32 and
+with the dropout of fine-tuning, which is where they part from the plain forms.
 """
 
+from dataclasses import dataclass
 from functools import partial
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benches import plain_ops
 from gpt2rt import ops
-from gpt2rt.bench.graphed import capture
-from gpt2rt.bench.harness import Contender, Mismatch, Workload
+from gpt2rt.backend import uses_triton
+from gpt2rt.bench import Contender, Inputs, Mismatch, Workload, graphed
 
-pytestmark = pytest.mark.gpu
-
-BATCH, TIME, WIDTH, HEADS, VOCABULARY = 32, 1024, 768, 12, 50257
-TOKENS = BATCH * TIME
 TOLERANCE = 2e-2  # relative norm, between two results in bf16
 
 
 def workloads(inputs):
-    if not inputs.on_gpu:
-        return
-    for name, (build, peers) in KERNELS.items():
-        contenders = {peer: partial(build, inputs.device, peer) for peer in (*peers, "gpt2rt")}
+    batch, length, dropout = (32, 1024, 0.0) if inputs.on_gpu else (2, 256, 0.1)
+    step = Ops(inputs, batch, min(length, inputs.config.n_positions), dropout)
+    builders = {"attention": step.attention, "residual LayerNorm": step.norm, "LayerNorm-GELU MLP": step.mlp}
+    for name, build in (builders | {"head and loss": step.loss}).items():
+        contenders = {"plain PyTorch": partial(build, plain_ops), "gpt2rt": partial(build, ops)}
+        if name == "attention" and inputs.on_gpu:
+            contenders = {"cuDNN": step.cudnn_attention} | contenders
         yield Workload(
-            name=name, amount=TOKENS, unit="tokens", contenders=contenders, check=check, device=inputs.device
+            name=f"{name}, {step.batch} x {step.length}",
+            amount=step.tokens,
+            unit="tokens",
+            contenders=contenders,
+            check=check,
+            device=inputs.device,
         )
 
 
-def test_kernel(contest):
-    contest()
-
-
 def check(answer, expected):
-    errors = [
-        float((a.float() - b.float()).norm() / b.float().norm()) for a, b in zip(answer(), expected(), strict=True)
-    ]
+    pairs = zip(answer(), expected(), strict=True)
+    errors = [float((a.float() - b.float()).norm() / b.float().norm()) for a, b in pairs]
     if not all(error <= TOLERANCE for error in errors):
         raise Mismatch(f"the relative errors of the outputs and gradients are {errors}")
     return f"outputs and gradients within {max(errors):.0e}"
 
 
-def leaves(device, *specifications):
-    """The same random tensors for every contender, from (shape, dtype, scale)."""
-    torch.manual_seed(0)
-    return [(torch.randn(shape, device=device) * k).to(dtype).requires_grad_() for shape, dtype, k in specifications]
+@dataclass(frozen=True)
+class Ops:
+    inputs: Inputs
+    batch: int
+    length: int
+    dropout: float
 
+    @property
+    def tokens(self):
+        return self.batch * self.length
 
-def both_ways(op, tensors, upstream, path, *, flops=0, nbytes=0, arrange=list):
-    """Its answer is a function, so that `arrange`, which brings the results to a common layout, is not timed."""
-    results = []
+    @property
+    def width(self):
+        return self.inputs.config.n_embd
 
-    def work():
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-            outputs = op(*tensors)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        results[:] = *(out.detach() for out in outputs), *torch.autograd.grad(outputs, tensors, upstream)
+    @property
+    def narrow(self):
+        return torch.bfloat16 if self.inputs.on_gpu else torch.float32
 
-    replay = capture(work, before=lambda: None)
+    def attention(self, module):
+        qkv, d_out = self._attention_inputs()
+        op = partial(module.attention, n_head=self.inputs.config.n_head)
+        return self._both_ways(op, [qkv], d_out, self._path(module), flops=self._attention_flops())
 
-    def run():
-        replay()
-        return lambda: arrange(results)
+    def cudnn_attention(self):
+        """At its best: on separate q, k and v, whose gradients it need not join."""
+        qkv, d_out = self._attention_inputs()
 
-    run.keep_alive = work
-    return Contender(run, path, lambda limits: limits.seconds(flops=flops, nbytes=nbytes))
+        def heads(x):
+            return x.detach().unflatten(2, (self.inputs.config.n_head, -1)).transpose(1, 2)
 
+        def op(q, k, v, dropout):
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
 
-def backend_of(peer):
-    return "triton" if peer == "gpt2rt" else "torch"
+        def pack(results):
+            out, *gradients = (result.transpose(1, 2).flatten(2) for result in results)
+            return out, torch.cat(gradients, 2)
 
+        separate = [heads(part.contiguous()).requires_grad_() for part in qkv.chunk(3, 2)]
+        path, flops = "SDPA on separate q, k and v", self._attention_flops()
+        return self._both_ways(op, separate, heads(d_out), path, flops=flops, arrange=pack)
 
-def attention(device, peer):
-    qkv, d_out = leaves(device, *(((BATCH, TIME, parts * WIDTH), torch.bfloat16, 1) for parts in (3, 1)))
-    flops = 7 * TOKENS * TIME * WIDTH  # two products forward and five back, on half of the square
-    if peer != "cuDNN":
-        op = partial(ops.attention, n_head=HEADS, backend=backend_of(peer))
-        return both_ways(op, [qkv], d_out, f"{backend_of(peer)}, packed gradient", flops=flops)
+    def norm(self, module):
+        tensors = self._leaves(*self._streams(), *self._vectors(2))
+        nbytes = (16 + 6 * self.narrow.itemsize) * self.tokens * self.width
+        return self._both_ways(module.add_layer_norm, tensors[2:], tensors[:2], self._path(module), nbytes=nbytes)
 
-    def heads(x):
-        return x.detach().unflatten(2, (HEADS, -1)).transpose(1, 2)
+    def mlp(self, module):
+        hidden = self.inputs.config.mlp_width
+        weights = [(shape, torch.float32, 0.03) for shape in ((hidden, self.width), (hidden,), (self.width, hidden))]
+        tensors = self._leaves(*self._streams(), *self._vectors(2), *weights, *self._vectors(1))
+        flops = 12 * self.tokens * self.width * hidden
+        return self._both_ways(module.mlp, tensors[2:], tensors[:2], self._path(module), flops=flops)
 
-    def pack(results):
-        out, *gradients = (result.transpose(1, 2).flatten(2) for result in results)
-        return out, torch.cat(gradients, 2)
+    def loss(self, module):
+        vocabulary = self.inputs.config.vocab_size
+        tensors = self._leaves(self._streams()[0], ((vocabulary, self.width), torch.float32, 0.05))
+        labels = torch.randint(vocabulary, (self.tokens,), device=self.inputs.device)
 
-    op = partial(F.scaled_dot_product_attention, is_causal=True)
-    separate = [heads(part.contiguous()).requires_grad_() for part in qkv.chunk(3, 2)]
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return both_ways(op, separate, heads(d_out), "SDPA on separate q, k and v", flops=flops, arrange=pack)
+        def op(x, weight, dropout):
+            return module.linear_cross_entropy(x, weight, labels, check_labels=False)
 
+        return self._both_ways(op, tensors, None, self._path(module), flops=6 * self.tokens * self.width * vocabulary)
 
-STREAM = [((TOKENS, WIDTH), torch.bfloat16, 1), ((TOKENS, WIDTH), torch.float32, 1)]
-VECTOR = (WIDTH,), torch.float32, 1
+    def _both_ways(self, op, tensors, upstream, path, *, flops=0, nbytes=0, arrange=list):
+        """Its answer is a function, so that `arrange`, which brings the results to a common layout, is not timed."""
+        results = []
 
+        def work(dropout=self.dropout):
+            with torch.autocast(tensors[0].device.type, torch.bfloat16, self.inputs.on_gpu, cache_enabled=False):
+                outputs = op(*tensors, dropout=dropout)
+            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+            results[:] = *(out.detach() for out in outputs), *torch.autograd.grad(outputs, tensors, upstream)
 
-def add_layer_norm(device, peer):
-    tensors = leaves(device, *STREAM, *STREAM, VECTOR, VECTOR)
-    op = partial(ops.add_layer_norm, backend=backend_of(peer))
-    return both_ways(op, tensors[2:], tensors[:2], backend_of(peer), nbytes=28 * TOKENS * WIDTH)
+        def answer():
+            if self.dropout:  # each side draws its own masks, so they are compared without
+                work(0.0)
+            return arrange(results)
 
-
-def mlp(device, peer):
-    weights = [(shape, torch.float32, 0.03) for shape in ((4 * WIDTH, WIDTH), (4 * WIDTH,), (WIDTH, 4 * WIDTH))]
-    tensors = leaves(device, *STREAM, *STREAM, VECTOR, VECTOR, *weights, VECTOR)
-    op = partial(ops.mlp, backend=backend_of(peer))
-    return both_ways(op, tensors[2:], tensors[:2], backend_of(peer), flops=48 * TOKENS * WIDTH**2)
-
-
-def loss(device, peer):
-    tensors = leaves(device, STREAM[0], ((VOCABULARY, WIDTH), torch.float32, 0.05))
-    labels = torch.randint(VOCABULARY, (TOKENS,), device=device)
-    flops = 6 * TOKENS * WIDTH * VOCABULARY
-    op = partial(ops.linear_cross_entropy, labels=labels, check_labels=False, backend=backend_of(peer))
-    if peer == "gpt2rt":
-        return both_ways(op, tensors, None, "triton", flops=flops)
-    if peer == "twin":  # it counts the labels on the host, so it cannot be captured
+        replay = graphed.capture(work, before=lambda: None) if self.inputs.on_gpu else work
 
         def run():
-            with torch.autocast("cuda", torch.bfloat16):
-                value = op(*tensors)
-            results = value.detach(), *torch.autograd.grad(value, tensors)
-            return lambda: results
+            replay()
+            return answer
 
-        return Contender(run, "torch, in chunks, eager", lambda limits: limits.seconds(flops=flops))
+        return Contender(run, path, lambda limits: limits.seconds(flops=flops, nbytes=nbytes))
 
-    def whole(x, weight):
-        return F.cross_entropy(F.linear(x, F.pad(weight, (0, 0, 0, -VOCABULARY % 64)))[:, :VOCABULARY], labels)
+    def _leaves(self, *specifications):
+        """The same random tensors for every contender, from (shape, dtype, scale)."""
+        torch.manual_seed(0)
+        return [
+            (torch.randn(shape, device=self.inputs.device) * scale).to(dtype).requires_grad_()
+            for shape, dtype, scale in specifications
+        ]
 
-    return both_ways(whole, tensors, None, "F.cross_entropy on a padded vocabulary", flops=flops)
+    def _streams(self):
+        """The gradients of the update and of the stream, and then the two themselves."""
+        return [((self.tokens, self.width), dtype, 1) for dtype in (self.narrow, torch.float32)] * 2
+
+    def _vectors(self, count):
+        return [((self.width,), torch.float32, 1)] * count
+
+    def _attention_inputs(self):
+        return self._leaves(*(((self.batch, self.length, parts * self.width), self.narrow, 1) for parts in (3, 1)))
+
+    def _attention_flops(self):
+        return 7 * self.tokens * self.length * self.width  # two products forward and five back, on half of the square
+
+    def _path(self, module):
+        if module is plain_ops:
+            return "PyTorch"
+        return "Triton" if uses_triton("auto", torch.empty(1, device=self.inputs.device)) else "the PyTorch twin"
 
 
-KERNELS = {
-    "attention": (attention, ["cuDNN", "twin"]),
-    "add + LayerNorm": (add_layer_norm, ["twin"]),
-    "LayerNorm-GELU MLP": (mlp, ["twin"]),
-    "head + loss": (loss, ["full logits", "twin"]),
-}
+def test_kernel(contest):
+    contest()

@@ -1,7 +1,6 @@
 """llama.cpp as a peer, at each of its precisions. `pip install gguf llama-cpp-python`, which builds it for this CPU.
 
 It is driven through its C interface, with no sampler chain or text handling, and with flash attention off and on.
-Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_llama_cpp.py` interleaves them.
 """
 
 import ctypes
@@ -44,7 +43,7 @@ def workloads(inputs):
         warnings.warn(f"skipped: {ABSENT}", stacklevel=1)
         return
     inputs = replace(inputs, device="cpu")
-    for generation in (Generation(inputs, 1, 2, 128), Generation(inputs, 1, 512, 1)):
+    for generation in (Generation(inputs, 1, 2, 64), Generation(inputs, 1, 512, 1)):
         workload = generation.workload()
         for weights, kind in TYPES.items():
             contenders = {
@@ -52,8 +51,7 @@ def workloads(inputs):
                 "llama.cpp, flash": partial(llama, generation, weights, flash=True),
                 "gpt2rt": partial(generation.engine, weights),
             }
-            name = f"{workload.name}, {weights} (llama.cpp {kind})"
-            yield replace(workload, name=name, contenders=contenders, baseline="llama.cpp")
+            yield workload.among(contenders, f"llama.cpp {kind}")
 
 
 def write_gguf(path, inputs, kind):

@@ -1,9 +1,6 @@
-"""One transformers program, before and after `gpt2rt.patch`: `generate` at batch 1, and a training step.
+"""One transformers program, before and after `gpt2rt.patch`: `generate` at batch 1, and a training step."""
 
-Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_patch.py` interleaves them.
-"""
-
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 import torch
@@ -23,14 +20,13 @@ def workloads(inputs):
             generation.workload(), f"generate in {precision}", partial(generate, generation, precision)
         )
 
-    batch, length = (32, 1024) if inputs.on_gpu else (4, 256)
-    training = train.Training(inputs, batch, min(length, inputs.config.n_positions))
+    training = train.fitted(inputs, *((32, 1024) if inputs.on_gpu else (4, 256)))
     yield before_and_after(training.workload(), "transformers", partial(train_step, training))
 
 
 def before_and_after(workload, label, contender):
     contenders = {STOCK: partial(contender, patched=False), PATCHED: partial(contender, patched=True)}
-    return replace(workload, name=f"{workload.name} (patch, {label})", contenders=contenders, baseline=STOCK)
+    return workload.among(contenders, f"patch, {label}")
 
 
 def load(config, inputs, patched):

@@ -9,15 +9,21 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import warnings
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
-import pytest
 
 from gpt2rt import Tokenizer
+from gpt2rt.bench import Contender, Mismatch, Workload
 from gpt2rt.bench.tokenizer import tiktoken_twin
 from gpt2rt.data.dataset import open_dataset
 
-DOCUMENT = 4096  # characters, about a web page's
+# Megabytes, and the characters in each JSONL document: about a web page's, or a short post's. None is plain text.
+CORPORA = [(100, None), (1000, None), (100, 4096), (1000, 4096), (100, 300)]
+WITH_PEER = (100, 4096)
 # Linux starts a child's peak memory at its parent's size, so a small process in between starts the command.
 LAUNCHER = """
 import resource, subprocess, sys
@@ -26,81 +32,96 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platfor
 """
 
 
-class Corpus:
-    """A text in both formats, with the ids that tiktoken gives one copy of it."""
+def workloads(inputs):
+    if inputs.random_weights:
+        warnings.warn("skipped: preparing needs a model's vocabulary", stacklevel=1)
+        return
+    for megabytes, document in CORPORA:
+        corpus = Corpus(inputs, megabytes, document)
+        peer = {"tiktoken script": corpus.script} if (megabytes, document) == WITH_PEER else {}
+        kind = f"JSONL, documents of {document:,} characters" if document else "text"
+        yield Workload(
+            name=f"prepare {megabytes:,} MB of {kind}",
+            amount=corpus.copies * len(corpus.content) / 1e6,
+            unit="MB",
+            contenders=peer | {"gpt2rt": corpus.command},
+            check=corpus.check,
+            prepare=lambda corpus=corpus: corpus.source,
+        )
 
-    def __init__(self, inputs):
-        self.twin = tiktoken_twin(Tokenizer.from_pretrained(inputs.model))
-        text = "\n" + inputs.text.strip()  # so no token spans two copies
-        documents = [text[start : start + DOCUMENT] for start in range(0, len(text), DOCUMENT)]
-        documents = [document for document in documents if document.strip()]
-        lines = [json.dumps({"text": document}, ensure_ascii=False) + "\n" for document in documents]
-        self.content = {"txt": text.encode(), "jsonl": "".join(lines).encode()}
-        self.ids = {"txt": np.array(self.twin.encode_ordinary(text)), "jsonl": self.encode(documents)}
+
+class Corpus:
+    def __init__(self, inputs, megabytes, document):
+        self.model, self.text = inputs.model, "\n" + inputs.text.strip()  # so no token spans two copies
+        self.documents, self.content = None, self.text.encode()
+        if document:
+            pieces = (self.text[start : start + document] for start in range(0, len(self.text), document))
+            self.documents = [piece for piece in pieces if piece.strip()]
+            lines = (json.dumps({"text": piece}, ensure_ascii=False) + "\n" for piece in self.documents)
+            self.content = "".join(lines).encode()
+        self.copies = -(-megabytes * 10**6 // len(self.content))
+
+    @cached_property
+    def source(self):
+        self._scratch = tempfile.TemporaryDirectory()
+        path = Path(self._scratch.name, "corpus.jsonl" if self.documents else "corpus.txt")
+        with path.open("wb") as file:
+            file.writelines([self.content] * self.copies)
+            file.flush()
+            os.fsync(file.fileno())
+        return path
+
+    @cached_property
+    def twin(self):
+        return tiktoken_twin(Tokenizer.from_pretrained(self.model))
+
+    @cached_property
+    def ids(self):
+        """What tiktoken makes of one copy."""
+        return self.encode(self.documents) if self.documents else np.array(self.twin.encode_ordinary(self.text))
 
     def encode(self, documents):
         rows = self.twin.encode_ordinary_batch(documents, num_threads=os.cpu_count())
         return np.concatenate([np.array([self.twin.eot_token, *row], np.uint16) for row in rows])
 
-    def write(self, path, megabytes):
-        content = self.content[path.suffix[1:]]
-        copies = -(-megabytes * 10**6 // len(content))
-        with path.open("wb") as file:
-            file.writelines([content] * copies)
-            file.flush()
-            os.fsync(file.fileno())
-        return copies
+    def command(self):
+        out, peaks = self.source.with_name("shards"), []
+        command = [sys.executable, "-c", LAUNCHER, "prepare", self.source, "--out", out, "--tokenizer", self.model]
 
-    def check(self, folder, kind, copies):
+        def run():
+            peaks.append(int(subprocess.check_output(command, stderr=subprocess.DEVNULL)))
+            return out
+
+        def reset():
+            shutil.rmtree(out, ignore_errors=True)
+
+        return Contender(run, "gpt2rt prepare", reset=reset, peak_bytes=lambda: peaks[-1])
+
+    def script(self):
+        out = self.source.with_name("train.bin")
+
+        def run():
+            with self.source.open("rb") as lines, out.open("wb") as file:
+                while batch := lines.readlines(1 << 22):
+                    file.write(self.encode([json.loads(line)["text"] for line in batch]).data)
+            return out
+
+        return Contender(run, f"tiktoken on {os.cpu_count()} threads, in a running process")
+
+    def check(self, folder, _):
         """Every id of both splits."""
-        dataset, expected = open_dataset(folder), self.ids[kind]
-        skipped = int(kind == "txt")  # the one document's end-of-text token
-        assert len(dataset.train) + len(dataset.val) == skipped + copies * len(expected)
-        for tokens, first, offset in (
-            (dataset.train, skipped, -skipped),
-            (dataset.val, 0, len(dataset.train) - skipped),
-        ):
-            turned = np.roll(expected, -(first + offset))
+        dataset, skipped = open_dataset(folder), int(not self.documents)  # a plain text's one end-of-text token
+        count = len(dataset.train) + len(dataset.val)
+        if count != skipped + self.copies * len(self.ids):
+            raise Mismatch(f"there are {count:,} ids, not {skipped + self.copies * len(self.ids):,}")
+        for tokens, first, place in ((dataset.train, skipped, 0), (dataset.val, 0, len(dataset.train) - skipped)):
+            turned = np.roll(self.ids, -place)
             for start in range(first, len(tokens), len(turned)):
-                count = min(len(turned), len(tokens) - start)
-                assert np.array_equal(tokens.read(start, count), turned[:count])
+                size = min(len(turned), len(tokens) - start)
+                if not np.array_equal(tokens.read(start, size), turned[:size]):
+                    raise Mismatch(f"the ids from {start:,} on are not tiktoken's")
+        return f"{count:,} ids equal to tiktoken's"
 
 
-@pytest.fixture(scope="module")
-def corpus(inputs):
-    if inputs.random_weights:
-        pytest.skip("needs a model's vocabulary")
-    return Corpus(inputs)
-
-
-@pytest.fixture
-def scratch(tmp_path):
-    yield tmp_path
-    shutil.rmtree(tmp_path)  # pytest would keep the gigabytes
-
-
-@pytest.mark.parametrize("megabytes", [100, 1000])
-@pytest.mark.parametrize("kind", ["txt", "jsonl"])
-def test_prepare(benchmark, inputs, corpus, scratch, kind, megabytes):
-    source, out = scratch / f"corpus.{kind}", scratch / "shards"
-    copies = corpus.write(source, megabytes)
-    command = [sys.executable, "-c", LAUNCHER, "prepare", source, "--out", out, "--tokenizer", inputs.model]
-    benchmark.group = f"prepare, {megabytes} MB of {kind}"
-    peak_bytes = int(benchmark.pedantic(subprocess.check_output, (command,)))
-    corpus.check(out, kind, copies)
-    benchmark.extra_info.update(amount=source.stat().st_size / 1e6, unit="MB", peak_bytes=peak_bytes)
-
-
-def test_tiktoken(benchmark, corpus, scratch):
-    source, out = scratch / "corpus.jsonl", scratch / "train.bin"
-    copies = corpus.write(source, 100)
-
-    def script():
-        with source.open("rb") as lines, out.open("wb") as file:
-            while batch := lines.readlines(1 << 22):
-                file.write(corpus.encode([json.loads(line)["text"] for line in batch]).data)
-
-    benchmark.group = "prepare, 100 MB of jsonl"
-    benchmark.pedantic(script)
-    corpus.check(out, "jsonl", copies)
-    benchmark.extra_info.update(amount=source.stat().st_size / 1e6, unit="MB")
+def test_prepare(contest):
+    contest()

@@ -1,7 +1,4 @@
-"""A fresh process prints 20 tokens: `gpt2rt generate`, with its packed weights cached, against transformers.
-
-Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_startup.py` interleaves them.
-"""
+"""A fresh process prints 20 tokens: `gpt2rt generate`, with its packed weights cached, against transformers."""
 
 import os
 import re
@@ -10,7 +7,6 @@ import sys
 import tempfile
 import warnings
 from functools import partial
-from typing import NamedTuple
 
 from gpt2rt import hub
 from gpt2rt.bench import Contender, Mismatch, Workload
@@ -33,11 +29,6 @@ print(tokenizer.decode(model.generate(**ids, max_new_tokens=int(tokens))[0, ids.
 """
 
 
-class Answer(NamedTuple):
-    text: str
-    peak: str
-
-
 def workloads(inputs):
     if inputs.random_weights:
         warnings.warn("skipped: start-up is measured on a real checkpoint", stacklevel=1)
@@ -48,28 +39,33 @@ def workloads(inputs):
 
 def transformers(model):
     hub.locate(model, "tokenizer")
-    arguments = (hub.locate(model, "model"), PROMPT, TOKENS)
-    return Contender(partial(run, tempfile.TemporaryDirectory(), TRANSFORMERS, *arguments), "fp32, from a folder")
+    return fresh_process("fp32, from a folder", TRANSFORMERS, hub.locate(model, "model"), PROMPT, TOKENS)
 
 
 def gpt2rt(model):
     arguments = ("generate", PROMPT, "--model", model, "--device", "cpu", "--max-new-tokens", TOKENS)
-    return Contender(partial(run, tempfile.TemporaryDirectory(), GPT2RT, *arguments), "gpt2rt generate, fp16")
+    return fresh_process("gpt2rt generate, fp16", GPT2RT, *arguments)
 
 
-def run(cache, program, *arguments):
+def fresh_process(path, program, *arguments):
     """The first call, which is not timed, packs the weights and writes any bytecode that the installation lacks."""
-    environment = {"GPT2RT_CACHE": cache.name, "PYTHONDONTWRITEBYTECODE": ""}
+    cache, peaks = tempfile.TemporaryDirectory(), []
     command = [sys.executable, "-c", REPORT + program, *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
-    peak = re.search(r"VmHWM:\s*(\d+) kB", done.stderr)
-    return Answer(done.stdout.removeprefix(PROMPT).strip(), f"{int(peak[1]) / 1024:,.0f} MiB" if peak else "unknown")
+
+    def run():
+        environment = os.environ | {"GPT2RT_CACHE": cache.name, "PYTHONDONTWRITEBYTECODE": ""}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+        peak = re.search(r"VmHWM:\s*(\d+) kB", done.stderr)
+        peaks.append(1024 * int(peak[1]) if peak else None)
+        return done.stdout.removeprefix(PROMPT).strip()
+
+    return Contender(run, path, peak_bytes=lambda: peaks[-1])
 
 
 def same_text(answer, expected):
-    if not answer.text or answer.text != expected.text:
-        raise Mismatch(f"printed {answer.text!r}, not {expected.text!r}")
-    return f"the same text; peak memory {answer.peak}"
+    if not answer or answer != expected:
+        raise Mismatch(f"printed {answer!r}, not {expected!r}")
+    return "the same text"
 
 
 def test_startup(contest):

@@ -1,7 +1,6 @@
 """The tokenizers library as a peer: learning a vocabulary from nine tenths of the text, and encoding.
 
 A learned vocabulary passes its check if it compresses the last tenth to within 1% of the library's.
-Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_tokenizers.py` interleaves them.
 """
 
 import tempfile

@@ -1,11 +1,7 @@
-"""transformers as a peer: `generate`, and a training step with its peak memory.
-
-Under pytest each contender is timed by itself. `gpt2rt bench benches/bench_transformers.py` interleaves them.
-"""
+"""transformers as a peer: `generate`, and a training step with its peak memory."""
 
 import tempfile
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,14 +21,12 @@ def workloads(inputs):
         yield against(generation.workload(), peers, "gpt2rt fp16")
 
     # A GPU gets the small step of fine-tuning, where launches dominate.
-    training = train.Training(inputs, 8, 128, dropout=0.1) if inputs.on_gpu else train.Training(inputs, 4, 256)
-    training = replace(training, length=min(training.length, inputs.config.n_positions))
+    training = train.fitted(inputs, *((8, 128, 0.1) if inputs.on_gpu else (4, 256)))
     yield against(training.workload(), {"transformers": partial(train_step, training)}, "gpt2rt")
 
 
 def against(workload, peers, ours):
-    contenders = peers | {ours: workload.contenders[ours]}
-    return replace(workload, name=f"{workload.name} (transformers)", contenders=contenders, baseline="transformers")
+    return workload.among(peers | {ours: workload.contenders[ours]}, "transformers")
 
 
 def load(config, inputs, dtype):

@@ -37,10 +37,16 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
 
 
 def generations(inputs: Inputs) -> list["Generation"]:
-    """A model with a short context gets shorter texts."""
     sizes = [(1, 512, 1), (1, 128, 128), (32, 128, 128)] if inputs.on_gpu else [(1, 512, 1), (1, 32, 64), (8, 32, 32)]
-    half = max(inputs.config.n_positions // 2, 1)
-    return [Generation(inputs, batch, min(prompt, half), min(new, half)) for batch, prompt, new in sizes]
+    return [fitted(inputs, *size) for size in sizes]
+
+
+def fitted(inputs: Inputs, batch: int, prompt: int, new: int) -> "Generation":
+    """Texts too long for the model's context get at most half of it for the prompt, and half for the new tokens."""
+    if prompt + new > inputs.config.n_positions:
+        half = max(inputs.config.n_positions // 2, 1)
+        prompt, new = min(prompt, half), min(new, half)
+    return Generation(inputs, batch, prompt, new)
 
 
 def growing_cache_attention() -> AbstractContextManager[Any]:
@@ -104,9 +110,10 @@ class Generation:
             self.floor(self.baseline_weights),
         )
 
-    def engine(self, weights: str, **sampling: Any) -> Contender:
+    def engine(self, weights: str, *, backend: str = "auto", threads: int | None = None, **sampling: Any) -> Contender:
         inputs, prompts = self.inputs, self.prompts.tolist()
-        build = devices.choose_runner(inputs.device, weights, None if inputs.on_gpu else inputs.threads, "auto")
+        threads = threads or inputs.threads if backend == "auto" and not inputs.on_gpu else None  # the C++ decoder's
+        build = devices.choose_runner(inputs.device, weights, threads, backend)
         engine = Engine(build(inputs.config, inputs.tensors, ()))
 
         def run() -> Answer:

@@ -32,6 +32,7 @@ class Contender:
     path: str  # what really runs, such as "C++ (AVX2), fp16 weights, 2 threads"
     floor: Callable[[hardware.Limits], float] | None = None  # the least seconds that the hardware allows
     reset: Callable[[], object] | None = None  # called before each run, untimed
+    peak_bytes: Callable[[], int | None] | None = None  # of the last run, if that was in another process
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,10 @@ class Workload:
     device: str = "cpu"
     memory: bool = False  # whether to measure peak memory
     prepare: Callable[[], object] = lambda: None  # loads what the contenders share, so that it is counted against none
+
+    def among(self, contenders: Mapping[str, Callable[[], Contender]], label: str) -> "Workload":
+        """The same work and check for other contenders, of which the first is the baseline."""
+        return replace(self, name=f"{self.name} ({label})", contenders=contenders, baseline="")
 
     def without(self, word: str) -> "Workload":
         """Less the contenders with `word` in their name. The first stays: the others are checked against it."""
@@ -111,7 +116,8 @@ def enter(workload: Workload, name: str, expected: list[Any] | None) -> Entry:
             meter.restart()  # the last call counts: the first may compile, and makes the optimiser's state
         seconds, answer = _time(contender, workload.device, 1)
         row.first_call = row.first_call or time.perf_counter() - start
-        row.peak_bytes = meter.peak() if meter else None
+        read_peak = meter.peak if meter else contender.peak_bytes
+        row.peak_bytes = read_peak() if read_peak else None
         row.check = workload.check(answer, expected[call] if expected else answer)
         answers.append(answer)
     return Entry(contender, row, answers, seconds)

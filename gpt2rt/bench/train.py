@@ -35,18 +35,26 @@ class Answer(NamedTuple):
 
 
 def workloads(inputs: Inputs) -> Iterator[Workload]:
-    batch, length = 4, min(1024 if inputs.on_gpu else 256, inputs.config.n_positions)
-    if inputs.on_gpu:
-        batch = fitting_batch(inputs.config, length, torch.cuda.get_device_properties(inputs.device).total_memory)
-    yield Training(inputs, batch, length).workload()
+    yield fitted(inputs, *((32, 1024) if inputs.on_gpu else (4, 256))).workload()
 
 
-def fitting_batch(config: GPT2Config, length: int, memory: int) -> int:
-    """32, halved until the three contenders, which are all alive at once, should fit in this many bytes."""
+def fitted(inputs: Inputs, batch: int, length: int, dropout: float = 0.0) -> "Training":
+    """A step of this size, or a smaller one that fits the model's context and the GPU's memory."""
+    length = min(length, inputs.config.n_positions)
+    if inputs.device != "cpu":
+        memory = torch.cuda.get_device_properties(inputs.device).total_memory
+        batch = fitting_batch(inputs.config, length, memory, batch)
+    return Training(inputs, batch, length, dropout)
+
+
+def fitting_batch(config: GPT2Config, length: int, memory: int, batch: int = 32) -> int:
+    """`batch`, halved until the three contenders, which are all alive at once, should fit in this many bytes."""
     states = 3 * 16 * sum(math.prod(shape) for shape in weights.shapes(config).values())
     eager = 10 * config.vocab_size + 36 * config.n_layer * config.n_embd  # bytes a token: logits and activations
     row = 1.5 * eager * length  # a CUDA graph of ours keeps its own activations meanwhile
-    return next((batch for batch in (32, 16, 8, 4, 2) if states + batch * row <= 0.85 * memory), 1)
+    while batch > 1 and states + batch * row > 0.85 * memory:
+        batch //= 2
+    return batch
 
 
 @dataclass(frozen=True)
