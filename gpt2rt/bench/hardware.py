@@ -114,12 +114,16 @@ def describe(device: str) -> dict[str, Any]:
 
 
 def _commit() -> str | None:
-    """None unless the package runs from its own checkout."""
+    """None unless the package runs from its own checkout. Only edits to code make it dirty: stored results do not."""
     root = Path(__file__).parents[2]
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True, check=True).stdout.strip()
+
     if (root / ".git").exists():
         with suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
-            return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout.strip()
+            edited = git("diff", "--name-only", "HEAD", "--", "*.py", "csrc")
+            return git("rev-parse", "--short=12", "HEAD") + ("-dirty" if edited else "")
     return None
 
 

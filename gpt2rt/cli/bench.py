@@ -1,7 +1,5 @@
-import json
 import os
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,12 +7,10 @@ import typer
 
 from gpt2rt.cli.common import Device, Json, Model, Threads, note, one_line, print_json, print_table
 from gpt2rt.cli.doctor import print_machine
-from gpt2rt.files import atomic_path, check_replaceable
+from gpt2rt.files import check_replaceable
 
 if TYPE_CHECKING:
     from gpt2rt.bench import Result
-
-FORMAT = 1  # of the JSON report
 
 
 def bench(
@@ -34,31 +30,21 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Check gpt2rt against its baselines, then time them side by side."""
-    from gpt2rt.bench import SUITES, Inputs, hardware, measure, workloads
+    from gpt2rt.bench import SUITES, Inputs, hardware, measure, record, workloads
 
     device = hardware.select(device, threads)
     inputs = Inputs(model=model, device=device, random_weights=random_weights, text_file=text, threads=threads)
     chosen = [workloads(suite, inputs) for suite in dict.fromkeys(suites or SUITES)]
     pending = [workload for suite in chosen for workload in suite if only in workload.name]
     if not pending:
-        raise ValueError(f"no workload has {only!r} in its name")
+        raise ValueError(f"no workload has {only!r} in its name" if only else f"these suites have no work for {device}")
     if skip:
         pending = [workload.without(skip) for workload in pending]
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
         check_replaceable(out)
 
-    report: dict[str, Any] = {
-        "format": FORMAT,
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": hardware.describe(device),
-        "limits": hardware.limits(device)._asdict(),
-        "model": model,
-        "random_weights": random_weights,
-        "text": text.name if text else None,
-        "threads": threads,
-        "results": [],
-    }
+    report = record.heading(inputs) | {"limits": hardware.limits(device)._asdict(), "results": []}
     if not as_json:
         _print_heading(report)
     failures = []
@@ -72,8 +58,7 @@ def bench(
         if not as_json:
             _print_result(result)
         if out:
-            with atomic_path(out) as scratch:
-                scratch.write_text(json.dumps(report, indent=1) + "\n")
+            record.write(out, report)
         if pending and not hardware.usable(device):
             failures += [f"{workload.name}, as a kernel's fault ended the CUDA context" for workload in pending]
             break
