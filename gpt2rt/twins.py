@@ -41,13 +41,13 @@ def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, dropout: 
     return torch.cat(pieces, 2)
 
 
-def _piece_lengths(starts: Tensor) -> list[int]:
-    """Cut a packed row between documents, so that its cost grows with its length and not with the square of it."""
+def _cuts(starts: Tensor) -> list[int]:
+    """Where to cut a packed row between documents, so that its cost grows with its length and not with the square."""
     cuts = [0]
     for place in (starts == torch.arange(len(starts))).nonzero()[:, 0].tolist():
         if place - cuts[-1] >= _PIECE:
             cuts.append(place)
-    return [end - start for start, end in pairwise([*cuts, len(starts)])]
+    return cuts
 
 
 def attention(
@@ -60,13 +60,11 @@ def attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    if starts is not None and keys is None and key_mask is None and len(qkv) == 1 and qkv.is_cpu:
-        lengths = [] if torch.compiler.is_compiling() else _piece_lengths(starts[0])
-        if len(lengths) > 1:
-            pieces = zip(qkv.split(lengths, 1), starts.split(lengths, 1), strict=True)
-            return torch.cat(
-                [attention(x, n_head, None, None, None, s - s[0, 0], dropout, scale) for x, s in pieces], 1
-            )
+    packed = keys is None and key_mask is None and qkv.is_cpu and not torch.compiler.is_compiling() and len(qkv) == 1
+    if starts is not None and packed and len(cuts := _cuts(starts[0])) > 1:
+        lengths = [end - start for start, end in pairwise([*cuts, qkv.shape[1]])]
+        pieces = zip(qkv.split(lengths, 1), starts.split(lengths, 1), cuts, strict=True)
+        return torch.cat([attention(x, n_head, None, None, None, s - cut, dropout, scale) for x, s, cut in pieces], 1)
     q, k, v = (part.unflatten(2, (n_head, -1)).transpose(1, 2) for part in qkv.chunk(3, 2))  # (batch, head, time, size)
     if keys is not None and values is not None:
         k, v = keys, values
