@@ -31,7 +31,10 @@ def value_type(entry: Field) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Checks each field's type and range. Fields are bool, int, float, str, Path or Literal, and may allow None."""
+    """Checks each field's type and range. Fields are bool, int, float, str, Path or Literal, and may allow None.
+
+    A field that is a tuple of one of those also takes a list, one value, or text with commas between the values.
+    """
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -64,7 +67,27 @@ class Options:
 
 
 def _checked(entry: Field, value: Any) -> Any:
-    name, kind = flag(entry.name), value_type(entry)
+    kind = value_type(entry)
+    if get_origin(kind) is not tuple:
+        return _checked_one(entry, kind, value)
+    kind = get_args(kind)[0]
+    if isinstance(value, str):
+        value = [_parsed(kind, part.strip()) for part in value.split(",")]
+    values = tuple(_checked_one(entry, kind, one) for one in (value if isinstance(value, list | tuple) else [value]))
+    if not values or "" in values or len(set(values)) < len(values):
+        raise ValueError(f"{flag(entry.name)} must list one or more values, each of them once, not {list(values)}")
+    return values
+
+
+def _parsed(kind: Any, text: str) -> Any:
+    try:
+        return kind(text) if kind in (int, float) else text
+    except ValueError:
+        return text
+
+
+def _checked_one(entry: Field, kind: Any, value: Any) -> Any:
+    name = flag(entry.name)
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
             raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")

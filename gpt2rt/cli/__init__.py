@@ -26,6 +26,9 @@ COMMANDS = (
     "convert-nanogpt",
     "eval",
     "overlap",
+    "finetune",
+    "ptune",
+    "predict",
 )
 _BRIEF_COMMANDS = ("generate", "tokenize")  # so brief that the parser's start would be much of their time
 

@@ -1,31 +1,50 @@
 """Data sets as data: a reader, a template and metrics for each.
 
-Every module of this package that has a tuple `TASKS` offers those tasks, so a new one needs no entry anywhere else.
+A module of this package offers tasks for evaluation in a tuple `TASKS`, and for tuning in a tuple `SUPERVISED`. So a
+new one needs no entry anywhere else.
 """
 
 import difflib
 import functools
 import pkgutil
 import re
+from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
-from gpt2rt.tasks.task import Task, TextTask
+from gpt2rt.tasks.task import Supervised, Task, TextTask
 
 
-@functools.cache
 def catalogue() -> tuple[Task | TextTask, ...]:
-    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
-    return tuple(task for module in modules for task in getattr(module, "TASKS", ()))
+    return _offered("TASKS")
+
+
+def supervised() -> tuple[Supervised, ...]:
+    return _offered("SUPERVISED")
 
 
 def find(name: str) -> Task | TextTask:
     """A task by its name or an alias. Letter case and punctuation do not count, so WikiText-2 is wikitext2."""
-    known = {_plain(alias): task for task in catalogue() for alias in (task.name, *task.aliases)}
+    return _find(name, catalogue(), "`gpt2rt eval --list` shows them all")
+
+
+def find_supervised(name: str) -> Supervised:
+    return _find(name, supervised(), f"The tasks are {', '.join(sorted(task.name for task in supervised()))}")
+
+
+@functools.cache
+def _offered(kind: str) -> tuple[Any, ...]:
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return tuple(task for module in modules for task in getattr(module, kind, ()))
+
+
+def _find(name: str, tasks: Sequence[Any], advice: str) -> Any:
+    known = {_plain(alias): task for task in tasks for alias in (task.name, *task.aliases)}
     if _plain(name) in known:
         return known[_plain(name)]
     near = dict.fromkeys(known[key].name for key in difflib.get_close_matches(_plain(name), known))
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
-    raise ValueError(f"there is no task {name!r}.{hint} `gpt2rt eval --list` shows them all")
+    raise ValueError(f"there is no task {name!r}.{hint} {advice}")
 
 
 def _plain(name: str) -> str:

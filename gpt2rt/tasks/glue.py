@@ -1,18 +1,19 @@
-"""The tasks of GLUE (Wang et al. 2018) for which the GPT-1 paper has a zero-shot heuristic."""
+"""The tasks of GLUE (Wang et al. 2018) on single sentences. The GPT-1 paper has a zero-shot heuristic for each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from gpt2rt.tasks import reading, tallies
 from gpt2rt.tasks.metrics import classification
-from gpt2rt.tasks.task import Choice, Example, Outcome, Prompt, Task, Threshold, choose, gpt1_paper
+from gpt2rt.tasks.task import Choice, Example, Outcome, Prompt, Supervised, Task, Threshold, choose, gpt1_paper
 
+_JUDGEMENTS = ("unacceptable", "acceptable")
 _SENTIMENTS = ("negative", "positive")
 
 
-def _sentences(path: Path, labels: Sequence[str], headerless: Sequence[str] = ()) -> Iterator[Example]:
-    for record in reading.rows(path, ("sentence",), headerless):
+def _sentences(source: reading.Source, labels: Sequence[str], headerless: Sequence[str] = ()) -> Iterator[Example]:
+    for record in reading.rows(source, ("sentence",), headerless):
         yield Example(record, {"sentence": reading.text(record, "sentence")}, reading.label(record, "label", labels))
 
 
@@ -21,13 +22,16 @@ def _correlation(outcomes: Sequence[Outcome]) -> dict[str, tallies.Tally]:
     return {"matthews": tally} | classification(outcomes)
 
 
+_read_cola = partial(_sentences, labels=_JUDGEMENTS, headerless=("source", "label", "mark", "sentence"))
+_read_sst2 = partial(_sentences, labels=_SENTIMENTS)
+
 _COLA_AS_QUESTION = Task(
     name="cola",
     title="CoLA",
     format="the official TSV, with no header; a table or records with sentence and label",
     home="https://nyu-mll.github.io/CoLA/",
     protocol="The sentence and 'Is this sentence grammatical?', then 'no' or 'yes'.",
-    read=lambda path: _sentences(path, ("unacceptable", "acceptable"), ("source", "label", "mark", "sentence")),
+    read=_read_cola,
     template=lambda example: choose(f"{example.fields['sentence']}\nIs this sentence grammatical?", ("no", "yes")),
     method=Choice(),
     metrics=_correlation,
@@ -49,10 +53,31 @@ TASKS = (
         format="a table or records with sentence and label",
         home="https://gluebenchmark.com/tasks",
         protocol="The sentence and 'very', then 'negative' or 'positive'.",
-        read=lambda path: _sentences(path, _SENTIMENTS),
+        read=_read_sst2,
         template=lambda example: choose(f"{example.fields['sentence']} very", _SENTIMENTS),
         method=Choice(),
         metrics=classification,
         separator="\n",
+    ),
+)
+
+SUPERVISED = (
+    Supervised(
+        name="cola",
+        read=_read_cola,
+        metrics=_correlation,
+        labels=_JUDGEMENTS,
+        texts=("{sentence}",),
+        cloze="{sentence}[P*3] Is this sentence grammatical?",
+        verbalizers=("No", "Yes"),
+    ),
+    Supervised(
+        name="sst2",
+        read=_read_sst2,
+        metrics=classification,
+        labels=_SENTIMENTS,
+        texts=("{sentence}",),
+        cloze="{sentence}[P*3] It was",
+        verbalizers=("terrible", "great"),
     ),
 )

@@ -7,16 +7,14 @@ from pathlib import Path
 from gpt2rt.records import Record, read_records
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.tallies import Tally, mean, ratio
-from gpt2rt.tasks.task import Cloze, Example, Outcome, Prompt, Published, Skipped, Task, choose
+from gpt2rt.tasks.task import Cloze, Example, Outcome, Prompt, Published, Skipped, Supervised, Task, choose
 
 RELATIONS = "relations.jsonl"
 
 
 def read(path: Path, relations: Path | None = None) -> Iterator[Example | Skipped]:
     """One relation's file, or a folder of them in LAMA's layout (P19.jsonl) or in P-tuning's (P19/test.jsonl)."""
-    above = (folder / RELATIONS for folder in (path.absolute(), *path.absolute().parents))
-    source = relations or next((file for file in above if file.is_file()), None)
-    templates = {reading.text(row, "relation"): _template(row) for row in read_records(source)} if source else {}
+    source, templates = _templates(path, relations)
     for file in _files(path):
         commonest = _commonest_answers(file.with_name("train.jsonl"))
         for record in read_records(file):
@@ -31,6 +29,29 @@ def read(path: Path, relations: Path | None = None) -> Iterator[Example | Skippe
             else:
                 fields = {"subject": subject, "template": template, "commonest": commonest.get(relation)}
                 yield Example(record, fields, answers=(answer,), group=f"{relation} {subject}", subset=relation)
+
+
+def _templates(path: Path, relations: Path | None) -> tuple[Path | None, dict[str, str]]:
+    """The file of manual templates, which by default is the nearest one above the data, and its templates."""
+    above = (folder / RELATIONS for folder in (path.absolute(), *path.absolute().parents))
+    source = relations or next((file for file in above if file.is_file()), None)
+    return source, {reading.text(row, "relation"): _template(row) for row in read_records(source)} if source else {}
+
+
+def read_facts(source: reading.Source, relations: Path | None = None) -> Iterator[Example]:
+    """For tuning, which needs neither relation nor template. Where there is one, the field `manual` has its opening."""
+    templates = _templates(source, relations)[1] if isinstance(source, Path) else {}
+    for record in reading.rows(source, ("sub_label",)):
+        subject = reading.text(record, "sub_label")
+        relation, answer = (
+            reading.text(record, name) if reading.optional(record, name) not in (None, "") else ""
+            for name in ("predicate_id", "obj_label")
+        )
+        own = relations is None and reading.has(record, "template")
+        opening = _opening(_template(record) if own else templates.get(relation, ""))
+        fields = {"subject": subject} | ({"manual": opening.replace("[X]", subject)} if "[X]" in opening else {})
+        answers = (answer,) if answer else ()
+        yield Example(record, fields, answers=answers, group=f"{relation} {subject}", subset=relation)
 
 
 def _files(path: Path) -> list[Path]:
@@ -59,20 +80,29 @@ def _commonest_answers(train: Path) -> dict[str, str]:
     return dict(pair for pair, _ in reversed(counts.most_common()))
 
 
+def _opening(template: str) -> str:
+    return template.partition("[Y]")[0].rstrip()
+
+
 def template(example: Example) -> Prompt:
-    opening = example.fields["template"].partition("[Y]")[0].rstrip()
+    opening = _opening(example.fields["template"])
     return choose(opening.replace("[X]", example.fields["subject"]), example.answers)
 
 
 def metrics(outcomes: Sequence[Outcome]) -> dict[str, Tally]:
     examples = [outcome.example for outcome in outcomes]
-    hits = [bool(outcome.score and outcome.score.is_greedy) for outcome in outcomes]
+    tallies = _precision(outcomes, [bool(outcome.score and outcome.score.is_greedy) for outcome in outcomes])
+    if all(example.fields["commonest"] for example in examples):
+        tallies["accuracy_commonest"] = mean(example.fields["commonest"] in example.answers for example in examples)
+    return tallies
+
+
+def _precision(outcomes: Sequence[Outcome], hits: Sequence[bool]) -> dict[str, Tally]:
+    examples = [outcome.example for outcome in outcomes]
     tallies = {"accuracy": mean(hits)}
     if len(sizes := Counter(example.subset for example in examples)) > 1:
         weights = [1 / sizes[example.subset] for example in examples]
         tallies["accuracy_mean_of_relations"] = ratio((hit * w, w) for hit, w in zip(hits, weights, strict=True))
-    if all(example.fields["commonest"] for example in examples):
-        tallies["accuracy_commonest"] = mean(example.fields["commonest"] in example.answers for example in examples)
     return tallies
 
 
@@ -94,5 +124,16 @@ TASKS = (
             Published("accuracy", value, model, "Liu et al. 2021, all 41 relations")
             for model, value in (("GPT-2 355M", 0.203), ("GPT-2 1.5B", 0.228))
         ),
+    ),
+)
+
+SUPERVISED = (
+    Supervised(
+        name="lama",
+        read=read_facts,
+        metrics=lambda outcomes: _precision(outcomes, [o.prediction in o.example.answers for o in outcomes]),
+        target="token",
+        cloze="[P*3] {subject}[P*3]",
+        manual="{manual}",
     ),
 )

@@ -5,6 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
+from gpt2rt.tasks import tallies
 from gpt2rt.tasks.tallies import Tally, mean
 from gpt2rt.tasks.task import Outcome
 
@@ -20,6 +21,19 @@ def classification(outcomes: Sequence[Outcome]) -> dict[str, Tally]:
     labels = [outcome.example.label for outcome in outcomes]
     [(commonest, _)] = Counter(labels).most_common(1)
     return accuracy(outcomes) | {"accuracy_majority": mean(label == commonest for label in labels)}
+
+
+def f1(outcomes: Sequence[Outcome], classes: Sequence[int] = (1,)) -> Tally:
+    return tallies.f1((o.prediction for o in outcomes), (o.example.label for o in outcomes), classes)
+
+
+def regression(outcomes: Sequence[Outcome]) -> dict[str, Tally]:
+    guesses, values = [o.prediction for o in outcomes], [o.example.value or 0.0 for o in outcomes]
+    return {
+        "pearson": tallies.pearson(guesses, values),
+        "spearman": tallies.pearson(tallies.ranks(guesses), tallies.ranks(values)),
+        "squared_error": mean((guess - value) ** 2 for guess, value in zip(guesses, values, strict=True)),
+    }
 
 
 def short_answers(outcomes: Sequence[Outcome]) -> dict[str, Tally]:

@@ -1,26 +1,32 @@
 """RACE (Lai et al. 2017): reading questions from English exams in China's middle and high schools."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from string import ascii_uppercase
 
 from gpt2rt.records import Record
 from gpt2rt.tasks import reading
-from gpt2rt.tasks.metrics import accuracy
-from gpt2rt.tasks.task import Choice, Example, Prompt, Task, choose, gpt1_paper
+from gpt2rt.tasks.metrics import accuracy, classification
+from gpt2rt.tasks.task import Choice, Example, Prompt, Supervised, Task, choose, gpt1_paper
 
 
-def read(path: Path) -> Iterator[Example]:
+def read(source: reading.Source) -> Iterator[Example]:
     """A file, or the official folder, which has a file for each article."""
-    files = sorted(path.rglob("[!.]*.txt")) if path.is_dir() else [path]
-    for record in (question for file in files for row in reading.documents(file) for question in _questions(row)):
+    for record in (question for row in _rows(source) for question in _questions(row)):
         article, options = reading.text(record, "article"), reading.texts(record, "options", 2)
         label = reading.label(record, "answer", list(ascii_uppercase[: len(options)]))
         name = next((str(record.get(key)) for key in ("example_id", "id") if reading.has(record, key)), "")
         school = match[0] if (match := re.match("middle|high", name)) else ""
         fields = {"article": article, "question": record.get("question", str).strip(), "options": options}
         yield Example(record, fields, label, group=article, subset=school)
+
+
+def _rows(source: reading.Source) -> Iterable[Record]:
+    if not isinstance(source, Path):
+        return source
+    files = sorted(source.rglob("[!.]*.txt")) if source.is_dir() else [source]
+    return (row for file in files for row in reading.documents(file))
 
 
 def _questions(record: Record) -> list[Record]:
@@ -48,5 +54,17 @@ TASKS = (
         method=Choice("mean"),
         metrics=accuracy,
         published=gpt1_paper("accuracy", 0.590),
+    ),
+)
+
+SUPERVISED = (
+    Supervised(
+        name="race",
+        read=read,
+        metrics=classification,
+        target="choice",
+        derive=lambda fields: {"choices": fields["options"]},
+        texts=("{article} {question}", "{choice}"),
+        cloze="{article}[P*3]\n\nQ: {question}\nA:",
     ),
 )

@@ -1,8 +1,10 @@
 """What the readers share: telling formats apart, and taking checked values from records."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from gpt2rt.tasks.tables import read_table
 from gpt2rt.textfiles import open_text
 
 _HIDDEN_LABELS = (None, "", -1, "-1")
+
+Source = Path | Sequence[Record]  # a file, or rows that a program gave
 
 
 def suffix(path: Path) -> str:
@@ -32,9 +36,17 @@ def holds_records(path: Path) -> bool:
         return bool(re.match(r'\s*(\[\s*)?\{\s*"', file.read(4096)))
 
 
-def rows(path: Path, columns: Collection[str], headerless: Sequence[str] = ()) -> Iterator[Record]:
-    """The records of a JSONL or Parquet file, or of a table that has these `columns`."""
-    return read_records(path) if holds_records(path) else read_table(path, columns, headerless)
+def rows(
+    source: Source, columns: Collection[str], headerless: Sequence[str] = (), others: Sequence[Collection[str]] = ()
+) -> Iterator[Record]:
+    """The records of a JSONL or Parquet file, or of a table that has these `columns`, or one set of `others`."""
+    if isinstance(source, Path) and not holds_records(source):
+        return read_table(source, columns, headerless, others)
+    return records(source)
+
+
+def records(source: Source) -> Iterator[Record]:
+    return read_records(source) if isinstance(source, Path) else iter(source)
 
 
 def documents(path: Path) -> Iterator[Record]:
@@ -123,7 +135,20 @@ def label(record: Record, name: str, names: Sequence[str], *, numbered: bool = T
             return known.index(key)
     if value in _HIDDEN_LABELS:
         return None
-    raise record.error(f"{name!r} must be one of {', '.join(names)}, not {_shown(value)}")
+    raise record.error(f"{name!r} must be one of {', '.join(names[:20])}, not {_shown(value)}")
+
+
+def number(record: Record, name: str) -> float | None:
+    """A field's finite number, with a decimal point or comma. None where a test set hides it."""
+    value = optional(record, name)
+    if value in (None, ""):
+        return None
+    if isinstance(value, str) and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value):
+        raise record.error(f"{name!r} is {value}, whose comma may mark thousands or decimals. Write it without one")
+    with suppress(ValueError):
+        if math.isfinite(parsed := float(str(value).replace(",", "."))):
+            return parsed
+    raise record.error(f"{name!r} must be a number, not {_shown(value)}")
 
 
 def numbers(count: int, first: int = 0) -> list[str]:

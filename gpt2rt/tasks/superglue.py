@@ -1,26 +1,39 @@
 """Seven tasks of SuperGLUE (Wang et al. 2019), as questions whose answer comes last."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
+from typing import Any
 
-from gpt2rt.records import Record, read_records
-from gpt2rt.tasks import reading, tallies
-from gpt2rt.tasks.metrics import accuracy, classification
-from gpt2rt.tasks.task import Choice, Example, Outcome, Prompt, Task, Template, choose, gpt1_paper, gpt3_paper
+from gpt2rt.records import Record
+from gpt2rt.tasks import pairs, reading, tallies
+from gpt2rt.tasks.metrics import accuracy, classification, f1
+from gpt2rt.tasks.reading import Source
+from gpt2rt.tasks.task import (
+    Choice,
+    Example,
+    Outcome,
+    Prompt,
+    Supervised,
+    Task,
+    Template,
+    choose,
+    gpt1_paper,
+    gpt3_paper,
+)
 
 _TRUTH = ("false", "true")
 _NO_YES = ("no", "yes")
+_CB_LABELS = ("entailment", "contradiction", "neutral")
 
 
 def _reader(
     names: Sequence[str], labels: Sequence[str], flatten: Callable[[Record], Iterable[Record]] = lambda record: [record]
-) -> Callable[[Path], Iterator[Example]]:
+) -> Callable[[Source], Iterator[Example]]:
     """Labels are in the order in which the hub's copy numbers them. Items that share their first field are a group."""
 
-    def read(path: Path) -> Iterator[Example]:
-        for record in (flat for row in read_records(path) for flat in flatten(row)):
+    def read(source: Source) -> Iterator[Example]:
+        for record in (flat for row in reading.records(source) for flat in flatten(row)):
             fields = {name: reading.text(record, name) for name in names}
             yield Example(record, fields, reading.label(record, "label", labels), group=fields[names[0]])
 
@@ -46,8 +59,8 @@ def _flatten_wsc(record: Record) -> list[Record]:
     )
 
 
-def _read_multirc(path: Path) -> Iterator[Example]:
-    for record in (flat for row in read_records(path) for flat in _flatten_multirc(row)):
+def _read_multirc(source: Source) -> Iterator[Example]:
+    for record in (flat for row in reading.records(source) for flat in _flatten_multirc(row)):
         fields = {name: reading.text(record, name) for name in ("paragraph", "question")}
         fields["answer"] = record.get("answer", str).strip()  # a few are empty in the official files
         yield Example(record, fields, reading.label(record, "label", _TRUTH), group=fields["paragraph"])
@@ -68,23 +81,30 @@ def _flatten_multirc(record: Record) -> Iterator[Record]:
             yield record._replace(fields=answer.fields | fields)
 
 
-def _read_copa(path: Path) -> Iterator[Example]:
-    for example in _reader(("premise", "question", "choice1", "choice2"), ("0", "1"))(path):
+def _read_copa(source: Source) -> Iterator[Example]:
+    for example in _reader(("premise", "question", "choice1", "choice2"), ("0", "1"))(source):
         if example.fields["question"].lower() not in ("cause", "effect"):
             raise example.record.error(f"'question' must be cause or effect, not {example.fields['question']!r}")
         yield example
 
 
-def _copa(example: Example) -> Prompt:
-    fields = example.fields
-    joint = "because" if fields["question"].lower() == "cause" else "so"
+def _copa_sentence(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The premise and the choices as parts of one sentence."""
     clauses = (fields["choice1"], fields["choice2"])
-    lowered = (text if text.startswith(("I ", "I'")) else text[0].lower() + text[1:] for text in clauses)
-    return choose(f"{fields['premise'].removesuffix('.')} {joint}", lowered)
+    return {
+        "clause": fields["premise"].removesuffix("."),
+        "joint": "because" if fields["question"].lower() == "cause" else "so",
+        "choices": [text if text.startswith(("I ", "I'")) else text[0].lower() + text[1:] for text in clauses],
+    }
 
 
-def _f1(outcomes: Sequence[Outcome], classes: Sequence[int]) -> tallies.Tally:
-    return tallies.f1((o.prediction for o in outcomes), (o.example.label for o in outcomes), classes)
+def _copa(example: Example) -> Prompt:
+    parts = _copa_sentence(example.fields)
+    return choose(f"{parts['clause']} {parts['joint']}", parts["choices"])
+
+
+def _cb_metrics(outcomes: Sequence[Outcome]) -> dict[str, tallies.Tally]:
+    return classification(outcomes) | {"f1": f1(outcomes, (0, 1, 2))}
 
 
 def _multirc_metrics(outcomes: Sequence[Outcome]) -> dict[str, tallies.Tally]:
@@ -93,9 +113,14 @@ def _multirc_metrics(outcomes: Sequence[Outcome]) -> dict[str, tallies.Tally]:
     missed = {question for question, o in zip(questions, outcomes, strict=True) if o.prediction != o.example.label}
     sizes = Counter(questions)
     exact = tallies.ratio(((question not in missed) / sizes[question], 1 / sizes[question]) for question in questions)
-    return {"f1": _f1(outcomes, (1,)), "exact_match": exact} | classification(outcomes)
+    return {"f1": f1(outcomes), "exact_match": exact} | classification(outcomes)
 
 
+_read_boolq = _reader(("passage", "question"), _TRUTH, _flatten_boolq)
+_read_cb = _reader(("premise", "hypothesis"), _CB_LABELS)
+_read_rte = pairs.reader(pairs.TWO_WAYS, pairs.PREMISES, pairs.SENTENCES)
+_read_wic = _reader(("word", "sentence1", "sentence2"), _TRUTH)
+_read_wsc = _reader(("text", "span1_text", "span2_text"), _TRUTH, _flatten_wsc)
 _task = partial(Task, home="https://super.gluebenchmark.com/tasks", method=Choice(), metrics=classification)
 
 TASKS = (
@@ -104,7 +129,7 @@ TASKS = (
         title="BoolQ",
         format="records with passage, question and label",
         protocol="The passage and the question, then 'no' or 'yes'.",
-        read=_reader(("passage", "question"), _TRUTH, _flatten_boolq),
+        read=_read_boolq,
         template=_worded("{passage}\nQuestion: {question}?\nAnswer:", _NO_YES),
         published=gpt3_paper("accuracy", 0.497, 0.605),
     ),
@@ -113,11 +138,11 @@ TASKS = (
         title="CommitmentBank",
         format="records with premise, hypothesis and label",
         protocol="The premise and the hypothesis, then 'True', 'False' or 'Neither'. F1 is the mean of the three.",
-        read=_reader(("premise", "hypothesis"), ("entailment", "contradiction", "neutral")),
+        read=_read_cb,
         template=_worded(
             "{premise}\nQuestion: {hypothesis}. True, False, or Neither?\nAnswer:", ("True", "False", "Neither")
         ),
-        metrics=lambda outcomes: classification(outcomes) | {"f1": _f1(outcomes, (0, 1, 2))},
+        metrics=_cb_metrics,
     ),
     _task(
         name="copa",
@@ -143,9 +168,9 @@ TASKS = (
     _task(
         name="rte",
         title="RTE",
-        format="records with premise, hypothesis and label",
+        format="records with premise, hypothesis and label; GLUE's TSV",
         protocol="The premise and the hypothesis, then 'True' or 'False'.",
-        read=_reader(("premise", "hypothesis"), ("entailment", "not_entailment")),
+        read=_read_rte,
         template=_worded("{premise}\nQuestion: {hypothesis} True or False?\nAnswer:", ("True", "False")),
         published=gpt1_paper("accuracy", 0.560),
     ),
@@ -154,7 +179,7 @@ TASKS = (
         title="Words in Context",
         format="records with word, sentence1, sentence2 and label",
         protocol="The two sentences and whether the word means the same in both, then 'no' or 'yes'.",
-        read=_reader(("word", "sentence1", "sentence2"), _TRUTH),
+        read=_read_wic,
         template=_worded(
             "{sentence1}\n{sentence2}\nQuestion: Does '{word}' mean the same in both sentences?\nAnswer:", _NO_YES
         ),
@@ -164,7 +189,57 @@ TASKS = (
         title="SuperGLUE's Winograd schemas",
         format="the official JSONL; records with text, span1_text, span2_text and label",
         protocol="The text and whether the pronoun refers to the candidate, then 'no' or 'yes'.",
-        read=_reader(("text", "span1_text", "span2_text"), _TRUTH, _flatten_wsc),
+        read=_read_wsc,
         template=_worded("{text}\nQuestion: Does '{span2_text}' refer to '{span1_text}'?\nAnswer:", _NO_YES),
+    ),
+)
+
+_yes_or_no = partial(Supervised, metrics=classification, labels=_TRUTH, verbalizers=_NO_YES)
+
+SUPERVISED = (
+    _yes_or_no(
+        name="boolq",
+        read=_read_boolq,
+        texts=("{passage}", "{question}"),
+        cloze="{passage}[P]\nQuestion: {question}?\nAnswer:",
+    ),
+    Supervised(
+        name="cb",
+        read=_read_cb,
+        metrics=_cb_metrics,
+        labels=_CB_LABELS,
+        texts=pairs.ENTAILMENT,
+        cloze=pairs.ENTAILMENT_CLOZE,
+        verbalizers=("Yes", "No", "Maybe"),
+    ),
+    Supervised(
+        name="copa",
+        read=_read_copa,
+        metrics=classification,
+        target="choice",
+        derive=_copa_sentence,
+        texts=("{clause} {joint}", "{choice}"),
+        cloze="[P]{clause} {joint}",
+    ),
+    _yes_or_no(
+        name="multirc",
+        read=_read_multirc,
+        metrics=_multirc_metrics,
+        texts=("{paragraph} {question}", "{answer}"),
+        cloze="{paragraph}[P]\nQuestion: {question}\nAnswer: {answer}\nIs this answer correct?",
+    ),
+    pairs.entailment(name="rte", read=_read_rte, labels=pairs.TWO_WAYS, verbalizers=("Yes", "No")),
+    _yes_or_no(
+        name="wic",
+        read=_read_wic,
+        texts=("{word}: {sentence1}", "{word}: {sentence2}"),
+        symmetric=True,
+        cloze="{sentence1}\n{sentence2}[P]\nQuestion: Does '{word}' mean the same in both sentences?\nAnswer:",
+    ),
+    _yes_or_no(
+        name="wsc",
+        read=_read_wsc,
+        texts=("{text}", "'{span2_text}' is '{span1_text}'"),
+        cloze="{text}[P]\nQuestion: Does '{span2_text}' refer to '{span1_text}'?\nAnswer:",
     ),
 )

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from gpt2rt.records import Record
@@ -16,14 +16,16 @@ _TAB_CELL = r'(?:"(?:[^"\t]|"")*+"|[^"\t\n]*+)'
 _QUOTED_TABS = re.compile(rf"(?:{_TAB_CELL}[\t\n])*+{_TAB_CELL}")
 
 
-def read_table(path: Path, columns: Collection[str], headerless: Sequence[str] = ()) -> Iterator[Record]:
-    """The rows below the header, which is the first line that names all `columns`. Cells are stripped text.
+def read_table(
+    path: Path, columns: Collection[str], headerless: Sequence[str] = (), others: Sequence[Collection[str]] = ()
+) -> Iterator[Record]:
+    """The rows below the header: the first line that names all `columns`, or all of one of `others`. Cells are text.
 
     `headerless` names the columns of a format that has no header, for files in which none is found.
     """
     with open_text(path) as file:
         text = file.read()
-    start, delimiter, header = _find_header(path, text, columns, headerless)
+    start, delimiter, header = _find_header(path, text, (columns, *others), headerless)
     body = "".join(islice(io.StringIO(text), start, None))
     quote = None if delimiter == "\t" and _quotes_are_literal(body) else '"'
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
@@ -43,14 +45,13 @@ def read_table(path: Path, columns: Collection[str], headerless: Sequence[str] =
 
 
 def _find_header(
-    path: Path, text: str, columns: Collection[str], headerless: Sequence[str]
+    path: Path, text: str, layouts: Sequence[Collection[str]], headerless: Sequence[str]
 ) -> tuple[int, str, list[str]]:
     """How many lines come before the rows, the delimiter, and the columns' names."""
     lines = list(islice(io.StringIO(text), _PREAMBLE))
     splits = [(number, mark, _cells(line, mark)) for number, line in enumerate(lines) for mark in _DELIMITERS]
-    wanted = {column.casefold() for column in columns}
-    for number, mark, cells in splits:
-        names = [cell.casefold() for cell in cells]
+    for (number, mark, cells), columns in product(splits, layouts):
+        names, wanted = [cell.casefold() for cell in cells], {column.casefold() for column in columns}
         if wanted <= set(names):
             if twice := [name for name in wanted if names.count(name) > 1]:
                 raise ValueError(f"{path}, line {number + 1}: two columns are named {twice[0]!r}")
@@ -58,7 +59,7 @@ def _find_header(
     for _, mark, cells in splits:
         if headerless and len(cells) == len(headerless):
             return 0, mark, list(headerless)
-    expected = f"a header with the columns {', '.join(columns)}"
+    expected = "a header with the columns " + ", or ".join(", ".join(columns) for columns in layouts)
     expected += f", or rows of {', '.join(headerless)}" if headerless else ""
     number, first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (1, ""))
     raise ValueError(f"{path}, line {number}: expected {expected}, not {first.strip()[:80]!r}")

@@ -16,6 +16,9 @@ class Tally(NamedTuple):
     rows: Sequence[Sequence[float]]  # one for each item
     formula: Callable[..., float]  # takes the sum of each column
 
+    def value(self) -> float:
+        return float(self.formula(*np.sum(self.rows, axis=0, dtype=float)))
+
     def estimate(self, groups: Sequence[Hashable] | None = None) -> Estimate:
         """The value, and its standard error by the jackknife, which for a plain mean is the textbook one.
 
@@ -65,10 +68,21 @@ def f1(predictions: Iterable[int], labels: Iterable[int | None], classes: Sequen
 
 def matthews(predictions: Iterable[int], labels: Iterable[int | None]) -> Tally:
     """The correlation of two binary variables, which is 0 if either is constant."""
+    return pearson((guess == 1 for guess in predictions), (label == 1 for label in labels))
 
-    def formula(both: float, guesses: float, labels: float, n: float) -> float:
-        spread = guesses * (n - guesses) * labels * (n - labels)
-        return (n * both - guesses * labels) / math.sqrt(spread) if spread else 0.0
 
-    pairs = zip(predictions, labels, strict=True)
-    return Tally([(guess == label == 1, guess == 1, label == 1, 1) for guess, label in pairs], formula)
+def pearson(first: Iterable[float], second: Iterable[float]) -> Tally:
+    """The correlation, which is 0 if either variable is constant."""
+
+    def formula(n: float, x: float, y: float, xx: float, yy: float, xy: float) -> float:
+        spread = (n * xx - x * x) * (n * yy - y * y)
+        return (n * xy - x * y) / math.sqrt(spread) if spread > 0 else 0.0
+
+    x, y = (column - column[0] for column in (np.fromiter(first, float), np.fromiter(second, float)))  # keeps digits
+    return Tally(np.stack([np.ones_like(x), x, y, x * x, y * y, x * y], 1).tolist(), formula)
+
+
+def ranks(values: Iterable[float]) -> np.ndarray:
+    """From 1. Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(np.fromiter(values, float), return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[places]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from gpt2rt.engine.results import Score
 from gpt2rt.records import Record
 from gpt2rt.tasks.detokenizers import Detokenizer
+from gpt2rt.tasks.reading import Source
 from gpt2rt.tasks.tallies import Tally
 
 Scoring = Literal["sum", "mean", "characters", "unconditional"]
@@ -24,6 +25,11 @@ class Example:
     answers: tuple[str, ...] = ()  # the texts that count as right
     group: str = ""  # what it shares with its siblings, such as a passage. They are never each other's solved examples
     subset: str = ""  # a part of the data set that has a score of its own
+    value: float | None = None  # in place of a label, where the task is to predict a number
+
+    @property
+    def solved(self) -> bool:
+        return self.label is not None or self.value is not None or bool(self.answers)
 
     @property
     def family(self) -> str:
@@ -84,7 +90,7 @@ class Outcome:
     """What the model, or a baseline, made of one example."""
 
     example: Example
-    prediction: Any  # a label, or text
+    prediction: Any  # a label, a number, or text
     values: Sequence[float] = ()  # what was compared, for each candidate; or the log-probability of the one text
     score: Score | None = None  # of a cloze's answer
 
@@ -148,3 +154,27 @@ class TextTask(_Entry):
     read: Callable[[Path], str]
     detokenizer: Detokenizer | None = None
     line_end_is_word: bool = False  # as in the word-level corpora, which count it as <eos>
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervised:
+    """A task that is learned from labelled examples. Its texts are templates: see `gpt2rt.tune.templates`."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    read: Callable[[Source], Iterable[Example]]
+    metrics: Metrics  # the first is the headline, and selects among models
+    # What is predicted: one of `labels`, a number, one of the texts in the field `choices`, or any one token.
+    target: Literal["label", "number", "choice", "token"] = "label"
+    labels: tuple[str, ...] = ()
+    derive: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda fields: {}  # more fields for the templates
+    unlabelled: str = ""  # why some items of a labelled file have no label, if that is no mistake
+
+    # For fine-tuning: one text, or the two on either side of the delimiter.
+    texts: tuple[str, ...] = ()
+    symmetric: bool = False  # whether their order means nothing
+
+    # For P-tuning: a question with prompt slots whose answer comes last, and the words of each label.
+    cloze: str = ""
+    verbalizers: tuple[str, ...] = ()
+    manual: str = ""  # the question that it is compared with, unless that is the same one without its slots

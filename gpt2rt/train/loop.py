@@ -38,6 +38,8 @@ class Task:
     parallel: Parallel
     batch: Callable[[int], Batch]  # this rank's share of a step, counted from 1; called on another thread
     evaluate: Callable[[int], Record] | None = None  # called on every rank, in eval mode; joins that step's record
+    # Asked after each evaluation, on one rank only. True ends the run with no checkpoint: the caller has what it needs.
+    done: Callable[[int], bool] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # by name, to be put in each checkpoint
 
 
@@ -127,7 +129,8 @@ class _Loop:
     def run(self) -> Record:
         if self.log:
             self.watcher.begin(self.saved)
-        steps = range(self.saved + 1, self.steps + 1)
+        done = self.task.done or (lambda step: False)
+        steps = range(self.saved + 1, self.saved + 1 if done(self.saved) else self.steps + 1)
         batches = self.stack.enter_context(closing(read_ahead(self.task.batch, steps)))
         notes = {f"initial_{name}": value for name, value in self._evaluate(0).items()} if not self.saved else {}
         signals = self.stack.enter_context(_deferred_signals())
@@ -148,10 +151,14 @@ class _Loop:
             for record in readings.take(everything=evaluates or saves):
                 self._check(record)
                 self._write(record | self._evaluate(step) if evaluates and record["step"] == step else record)
+            if finished := evaluates and done(step):
+                if not signals:
+                    break
+                saves, alarm = True, signals[0]  # the caller would go on to its next run
             if saves:
                 self._save(step)
                 last_save = time.monotonic()
-            if alarm > 1 and step < self.steps:
+            if alarm > 1 and (step < self.steps or finished):
                 raise Interrupted(alarm, step)
             if evaluates or saves:
                 readings.restart_clock()

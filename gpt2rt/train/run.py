@@ -17,6 +17,8 @@ METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
 TENSORBOARD = "tensorboard"
+TRIALS = "trials"  # these two are the work of tuning
+TUNED = "tuned.safetensors"
 _IDENTITY = "run.json"
 
 Record = dict[str, Any]  # a line of the log
@@ -30,7 +32,7 @@ def claim(folder: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]
     """
     with exclusive(folder, "a run that is still going"):
         identity = json.loads(json.dumps(identity))
-        work = [name for name in (METRICS, CHECKPOINTS, MODEL) if _has_content(folder / name)]
+        work = [name for name in (METRICS, CHECKPOINTS, MODEL, TRIALS, TUNED) if _has_content(folder / name)]
         if not work:
             with atomic_path(folder / _IDENTITY) as file:
                 file.write_text(json.dumps({"version": VERSION, "identity": identity}, indent=2) + "\n")

@@ -1,0 +1,111 @@
+"""A GPT-2 with learned vectors in its input, and a way to read answers from it. Both methods of tuning are this."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gpt2rt import ops
+from gpt2rt.model import GPT2, Context
+from gpt2rt.tune.encoding import Layout
+
+Packed = Mapping[str, Tensor]  # from `packing.pack`
+
+
+class Vectors(nn.Module):
+    """A vector for each slot, learned as it is."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.values = nn.Parameter(values)
+
+    def forward(self) -> Tensor:
+        return self.values
+
+
+class PromptEncoder(nn.Module):
+    """P-tuning's vectors, which a bidirectional LSTM and an MLP make depend on each other."""
+
+    def __init__(self, slots: int, width: int) -> None:
+        super().__init__()
+        self.inputs = nn.Parameter(torch.randn(slots, width))
+        self.lstm = nn.LSTM(width, (width + 1) // 2, num_layers=2, bidirectional=True)
+        self.mlp = nn.Sequential(nn.Linear(2 * self.lstm.hidden_size, width), nn.ReLU(), nn.Linear(width, width))
+
+    def forward(self) -> Tensor:
+        # cuDNN's LSTM wants its weights in a buffer of its own, and under autocast it would run in fp16.
+        with torch.autocast(self.inputs.device.type, enabled=False), torch.backends.cudnn.flags(enabled=False):
+            return self.mlp(self.lstm(self.inputs)[0])
+
+
+class Network(nn.Module):
+    def __init__(self, gpt: GPT2, layout: Layout, slots: nn.Module, lm_weight: float = 0.0) -> None:
+        super().__init__()
+        self.gpt, self.layout, self.slots, self.lm_weight = gpt, layout, slots, lm_weight
+        self.backend = gpt.backend
+        self.head = None
+        if layout.readout == "head":
+            self.head = nn.Linear(gpt.config.n_embd, len(layout.labels) or 1)
+            nn.init.normal_(self.head.weight, std=0.02)
+            nn.init.zeros_(self.head.bias)
+
+    def forward(self, num_items_in_batch: int | Tensor, **batch: Tensor) -> Tensor:
+        """The loss. `lm_count` joins the packed tensors: the tokens that the language model predicts in the step."""
+        hidden, stream = self._states(batch)
+        if self.layout.target == "token":
+            rows = hidden[batch["read"][batch["states"]]]
+            loss = self._cross_entropy(rows, batch["truths"].long(), num_items_in_batch)
+        else:
+            loss = self.losses(self._scores(hidden, stream, batch), batch["truths"]).sum() / num_items_in_batch
+        if self.lm_weight and len(batch["lm_inputs"]):
+            rows = hidden.index_select(0, batch["lm_inputs"])
+            loss = loss + self.lm_weight * self._cross_entropy(rows, batch["lm_labels"], batch["lm_count"])
+        return loss
+
+    def scores(self, batch: Packed) -> Tensor:
+        """(items, candidates): logits of the labels, the choices or the vocabulary, or the scaled number."""
+        return self._scores(*self._states(batch), batch)
+
+    def losses(self, scores: Tensor, truths: Tensor) -> Tensor:
+        if self.layout.target == "number":
+            return (scores[:, 0] - truths).square()
+        return F.cross_entropy(scores, truths.long(), ignore_index=-1, reduction="none")
+
+    def _states(self, batch: Packed) -> tuple[Tensor, Tensor]:
+        """The last state of each token, after the final norm and before it. Both are (tokens, width)."""
+        gpt, ids = self.gpt, batch["ids"]
+        embedded = gpt.wte(ids.clamp(min=0))
+        if len(vectors := self.slots()):
+            embedded = torch.where(ids[:, None] < 0, F.embedding((-1 - ids).clamp(min=0), vectors), embedded)
+        update, stream = (embedded + gpt.wpe(batch["positions"]))[None], None
+        copies = (batch["tokens"], batch["first_places"]) if "tokens" in batch else None
+        context = Context(key_mask=None, starts=batch["starts"][None], cache=None, backend=gpt.backend, copies=copies)
+        for block in gpt.h:
+            update, stream = block(update, stream, context)
+        hidden, stream = gpt.ln_f.add(update, stream, gpt.backend)
+        return hidden.squeeze(0), stream.squeeze(0)
+
+    def _scores(self, hidden: Tensor, stream: Tensor, batch: Packed) -> Tensor:
+        absent, cells, states = batch["absent"], batch["cells"], batch["states"]
+        if self.head is None:
+            logits = ops.logits(hidden[batch["read"]], self._vocabulary, backend=self.backend)
+            if self.layout.target == "token":
+                return logits[states]
+            terms = logits.log_softmax(1)[states, batch["answers"]] * batch["weights"]
+            scores = terms.new_zeros(absent.numel()).index_add(0, cells, terms)
+        else:
+            # The final norm's gain blows a few channels up, and a head that reads those learns nothing for an epoch.
+            terms = F.layer_norm(stream[batch["read"]].float(), stream.shape[1:])[states]
+            summed = terms.new_zeros(absent.numel(), terms.shape[1]).index_add(0, cells, terms)
+            with torch.autocast(summed.device.type, enabled=False):
+                scores = self.head(F.dropout(summed, self.gpt.config.resid_pdrop, self.training))
+        return scores.view(len(absent), -1).masked_fill(absent, -torch.inf)
+
+    def _cross_entropy(self, rows: Tensor, labels: Tensor, count: int | Tensor) -> Tensor:
+        weight = self._vocabulary
+        return ops.linear_cross_entropy(rows, weight, labels, count=count, check_labels=False, backend=self.backend)
+
+    @property
+    def _vocabulary(self) -> Tensor:
+        return (self.gpt.lm_head or self.gpt.wte).weight

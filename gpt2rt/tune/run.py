@@ -1,0 +1,126 @@
+"""All of `gpt2rt finetune` and `gpt2rt ptune`: from their options to a saved predictor and its result."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+
+from gpt2rt import hub, weights
+from gpt2rt.tasks.columns import Columns
+from gpt2rt.tasks.task import Supervised
+from gpt2rt.train import parallel, run
+from gpt2rt.tune import methods, results, splits, store
+from gpt2rt.tune.encoding import truncation_notice
+from gpt2rt.tune.options import TuneOptions
+from gpt2rt.tune.search import Base, Observer, Search, remembered
+
+RESULT = "result.json"
+
+
+def tune(name: str, options: TuneOptions, observer: Observer | None = None) -> dict[str, Any]:
+    """Start or resume the run. Returns its result, as `results.summarize` gives it."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("tuning runs on one device: start it without torchrun")
+    task, columns = splits.choose_task(name, options)
+    skipped: Counter[str] = Counter()
+    examples = splits.read_labelled(task, options, skipped)
+
+    with parallel.join(options.device) as world:
+        config, base = weights.read(options.model).config, Base(options, world.device)
+        if base.tokenizer.n_vocab > config.vocab_size:
+            sizes = f"{base.tokenizer.n_vocab:,} tokens, but its weights have {config.vocab_size:,}"
+            raise ValueError(f"the tokenizer of {options.model} has {sizes}")
+        parts = splits.parts(task, splits.keep_answerable(examples, base.tokenizer, skipped), options)
+        ours, *baselines = methods.choose(task, next(iter(parts.values())).train, config, options)
+        if len(parts) > 1 and not ours.frozen:
+            raise ValueError(f"each of the {len(parts)} relations would need a model of its own: add --freeze")
+        searches = {
+            method.name: {
+                name: Search(task, method, part, base, options, _home(options.out, method.name, name))
+                for name, part in parts.items()
+            }
+            for method in (ours, *_possible(baselines, task, parts))
+        }
+        truncated = _count_truncated(searches[ours.name])
+
+        identity = {"the method": ours.name, "the task": task.name, **options.decisive()}
+        identity |= {"the model": store.fingerprint(base.load(0.0), base.tokenizer), "the methods": list(searches)}
+        identity |= splits.fingerprint(parts)
+        defaults = {flag: list(v) if isinstance(v, tuple) else v for flag, v in options.decisive_defaults().items()}
+
+        def work() -> dict[str, Any]:
+            found: dict[str, dict[str, Any]] = {method: {} for method in searches}
+            for method, by_part in searches.items():
+                for name, search in by_part.items():
+                    found[method][name] = search.run(observer or Observer())
+                    if method != ours.name:
+                        search.discard_weights()
+                if method == ours.name:  # now, so that nothing is lost if a baseline fails
+                    _save(by_part, found[method], columns, options)
+            facts = {"model": options.model, "frozen": ours.frozen, "template": ours.layout.templates[0]}
+            facts |= {"verbalizers": ours.layout.verbalizers, "truncated": truncated, "skipped": dict(skipped)}
+            return results.summarize(task, parts, found) | facts
+
+        with run.claim(options.out, identity, defaults):
+            result = remembered(options.out / RESULT, work)
+            for search in searches[ours.name].values():
+                search.discard_weights()
+    return result
+
+
+def _home(out: Path, method: str, part: str) -> Path:
+    return out / run.TRIALS / (f"{method}-{quote(part, safe='')}" if part else method)
+
+
+def _possible(
+    baselines: list[methods.Method], task: Supervised, parts: Mapping[str, splits.Splits]
+) -> list[methods.Method]:
+    examples = (example for part in parts.values() for some in vars(part).values() for example in some)
+    if baselines and task.manual and (lacking := next((e for e in examples if "manual" not in e.fields), None)):
+        warnings.warn(
+            f"no baseline is run: the relation {lacking.subset!r} has no manual template that puts its subject before "
+            "its object. --relations names a file of templates",
+            stacklevel=2,
+        )
+        return []
+    return baselines
+
+
+def _count_truncated(searches: Mapping[str, Search]) -> int:
+    cut = [item for search in searches.values() for items in search.items.values() for item in items if item.truncated]
+    if cut:
+        limit = next(iter(searches.values())).method.layout.max_length
+        warnings.warn(truncation_notice(cut, limit), stacklevel=2)
+    return len(cut)
+
+
+def _save(
+    searches: Mapping[str, Search], found: Mapping[str, Any], columns: Columns | None, options: TuneOptions
+) -> None:
+    tensors = {}
+    for name, search in searches.items():
+        network = search.best_network(found[name])
+        with torch.no_grad():
+            tensors[store.PROMPT + name] = network.slots()
+    if network.head:
+        tensors |= {f"head.{name}": tensor for name, tensor in network.head.state_dict().items()}
+    tokenizer, model = search.base.tokenizer, None
+    if not search.method.frozen:
+        network.gpt.save_pretrained(options.out / run.MODEL)
+        tokenizer.save_pretrained(options.out / run.MODEL)
+    else:
+        folder = Path(options.model).expanduser()
+        model = str(folder.absolute()) if hub.locate(options.model, "model") == folder else options.model
+    description = store.Description(
+        task=search.task.name,
+        columns=columns,
+        layout=search.method.layout,
+        model=model,
+        fingerprint=store.fingerprint(network.gpt, tokenizer),
+    )
+    store.save(options.out, description, tensors)

@@ -1,0 +1,64 @@
+"""Templates: anchor words, `{fields}` of an example, and prompt slots, `[P]` or `[P*3]`, that hold learned vectors.
+
+The answer follows the template's end. GPT-1's start, delimiter and extract tokens are slots too.
+"""
+
+import re
+from typing import NamedTuple
+
+_MARKS = re.compile(r"\{\{|\}\}|\[\[|\\[nt\\]|\{([^{}]+)\}|\[P(?:\*([1-9]\d{0,3}))?\]|\[MASK\]")
+_ESCAPES = {"{{": "{", "}}": "}", "[[": "[", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
+
+
+class Field(NamedTuple):
+    name: str
+    spaced: bool  # whether a space comes first, which belongs to the field's first token
+
+
+class Slot(NamedTuple):
+    number: int  # from 0, in the order of the template
+
+
+Piece = str | Field | Slot
+
+
+def parse(template: str) -> list[Piece]:
+    """A space belongs to the word after it, so there is none before a slot or the answer."""
+    pieces: list[Piece] = []
+    words, end, slots = "", 0, 0
+    for mark in _MARKS.finditer(template):
+        words, end = words + template[end : mark.start()], mark.end()
+        if mark[0] in _ESCAPES:
+            words += _ESCAPES[mark[0]]
+        elif mark[0] == "[MASK]":
+            if template[end:].strip():
+                raise ValueError(f"GPT-2 reads from the left, so [MASK] can only end the template: {template!r}")
+        else:
+            count = int(mark[2] or 1)
+            marked = [Field(mark[1], words.endswith(" "))] if mark[1] else map(Slot, range(slots, slots + count))
+            pieces += [words.rstrip(" "), *marked]
+            words, slots = "", slots + (0 if mark[1] else count)
+    return [piece for piece in (*pieces, (words + template[end:]).rstrip(" ")) if piece != ""]
+
+
+def fields(template: str) -> list[str]:
+    return list(dict.fromkeys(piece.name for piece in parse(template) if isinstance(piece, Field)))
+
+
+def count_slots(template: str) -> int:
+    return sum(isinstance(piece, Slot) for piece in parse(template))
+
+
+def without_slots(template: str) -> str:
+    """The manual prompt that is left. A space takes the place of slots that alone kept two fields apart."""
+
+    def replacement(mark: re.Match[str]) -> str:
+        if not re.match(r"\[P", mark[0]):
+            return mark[0]
+        return (
+            " "
+            if template[: mark.start()].endswith("}") and re.match(r"(\[P[*\d]*\])*\{", template[mark.end() :])
+            else ""
+        )
+
+    return _MARKS.sub(replacement, template).lstrip(" ")

@@ -1,0 +1,128 @@
+"""One training run, with one rate, batch size and seed. It keeps the weights that did best on the development items."""
+
+import functools
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpt2rt.train import loop
+from gpt2rt.train.batches import Batch, shuffled
+from gpt2rt.train.options import LoopOptions
+from gpt2rt.train.parallel import Parallel, World
+from gpt2rt.train.run import CHECKPOINTS, Record
+from gpt2rt.tune import packing, store
+from gpt2rt.tune.answers import pass_tokens
+from gpt2rt.tune.encoding import Item
+from gpt2rt.tune.network import Network
+from gpt2rt.tune.options import TuneOptions
+
+_BEST = "best.safetensors"
+_LEAST_STEPS = 40  # by default, so that a few examples get more than a few steps
+_WARMUP = 0.002  # of the steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    folder: Path
+    items: Sequence[Item]
+    frozen: bool
+    lr: float
+    batch_size: int
+    seed: int
+    options: TuneOptions
+
+    @property
+    def epoch_steps(self) -> int:
+        return math.ceil(len(self.items) / self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        epochs = self.options.epochs or max(4 if self.frozen else 3, math.ceil(_LEAST_STEPS / self.epoch_steps))
+        return max(1, round(epochs * self.epoch_steps))
+
+    def run(self, network: Network, judge: Callable[[], dict[str, float]], watcher: loop.Watcher) -> dict[str, Any]:
+        """Train, or resume. Returns the best step with its development metrics, and the last step.
+
+        `judge` gives the network's metrics as it is now: first the headline, and somewhere `loss`, which breaks ties.
+        """
+        options, path = self.options, self.folder / _BEST
+        every = options.eval_every or self.epoch_steps
+        best = store.read_tensors(path, values=False)[0] if path.exists() else {}
+
+        def evaluate(step: int) -> Record:
+            if not step:
+                return {}
+            metrics = judge()
+            if not best or merit(metrics) > merit(best["dev"]):
+                best.update(step=step, dev=metrics)
+                store.write_tensors(path, _trained(network), best)
+            return {f"dev_{name}": value for name, value in metrics.items()}
+
+        def done(step: int) -> bool:
+            return step == self.steps or (bool(best) and 0 < options.patience * every <= step - best["step"])
+
+        world = World(network.gpt.wte.weight.device)
+        batch = functools.partial(self.batch, tokens=options.micro_batch_tokens or pass_tokens(world.device))
+        task = loop.Task(model=network, parallel=Parallel(network, world), batch=batch, evaluate=evaluate, done=done)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        last = loop.fit(task, self._loop_options(every), self.folder, watcher)
+        return best | {"steps": last["step"]}
+
+    def batch(self, step: int, tokens: int) -> Batch:
+        """Each epoch has its own order, and its last batch may be short."""
+        epoch, index = divmod(step - 1, self.epoch_steps)
+        chosen = _order(len(self.items), self.seed, epoch)[index * self.batch_size :][: self.batch_size]
+        passes = [packing.pack(group) for group in packing.passes([self.items[i] for i in chosen], tokens)]
+        lm_count = torch.tensor(sum(len(packed["lm_labels"]) for packed in passes))
+        computed = sum(len(packed["ids"]) for packed in passes)
+        return Batch([packed | {"lm_count": lm_count} for packed in passes], len(chosen), computed)
+
+    def restore(self, network: Network) -> Network:
+        """The network with the best weights, in eval mode."""
+        path, trained = self.folder / _BEST, _trained(network)
+        tensors = store.read_tensors(path)[1]
+        if {name: t.shape for name, t in tensors.items()} != {name: t.shape for name, t in trained.items()}:
+            raise ValueError(f"{path} is damaged. Remove {self.folder} to train it again")
+        network.load_state_dict(tensors, strict=False)
+        return network.eval()
+
+    def discard_checkpoints(self) -> None:
+        shutil.rmtree(self.folder / CHECKPOINTS, ignore_errors=True)
+
+    def discard_weights(self) -> None:
+        (self.folder / _BEST).unlink(missing_ok=True)
+
+    def _loop_options(self, eval_every: int) -> LoopOptions:
+        options = self.options
+        return LoopOptions(
+            steps=self.steps,
+            lr=self.lr,
+            warmup_steps=round(_WARMUP * self.steps),
+            schedule="constant" if self.frozen else "linear",
+            final_lr_ratio=1 / self.steps,  # it would reach 0 one step later
+            beta2=0.999,
+            weight_decay=options.weight_decay,
+            seed=self.seed,
+            precision=options.precision,
+            eval_every=eval_every,
+            save_every=options.save_every,
+        )
+
+
+def merit(metrics: dict[str, float]) -> tuple[float, float]:
+    return next(iter(metrics.values())), -metrics["loss"]
+
+
+def _trained(network: Network) -> dict[str, torch.Tensor]:
+    return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+
+
+@functools.lru_cache(maxsize=1)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return shuffled(np.arange(count), count, (seed, epoch))
