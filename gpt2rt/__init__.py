@@ -13,9 +13,24 @@ if TYPE_CHECKING:
     from gpt2rt.integrations.transformers import patch, unpatch
     from gpt2rt.model import GPT2
     from gpt2rt.tokenizer import Tokenizer
+    from gpt2rt.tune.answers import Prediction
+    from gpt2rt.tune.predictor import Predictor
 
 __version__ = "0.1.0"
-__all__ = ["GPT2", "Completion", "Engine", "GPT2Config", "Score", "Tokenizer", "ops", "patch", "reference", "unpatch"]
+__all__ = [
+    "GPT2",
+    "Completion",
+    "Engine",
+    "GPT2Config",
+    "Prediction",
+    "Predictor",
+    "Score",
+    "Tokenizer",
+    "ops",
+    "patch",
+    "reference",
+    "unpatch",
+]
 
 _HOMES = {
     "GPT2": "model",
@@ -24,6 +39,8 @@ _HOMES = {
     "Engine": "engine",
     "Completion": "engine",
     "Score": "engine",
+    "Predictor": "tune.predictor",
+    "Prediction": "tune.answers",
     "patch": "integrations.transformers",
     "unpatch": "integrations.transformers",
 }
