@@ -30,6 +30,7 @@ class Columns:
         spellings: dict[str, str] = {}
         count = len(self.choices)
         for record in reading.rows(path, (*self.texts, *self.choices, self.label)):
+            record.get(self.label)  # a misspelt column is no hidden label
             if name := _label_name(record, self.label):
                 spellings.setdefault(name.casefold(), name)
             count = max(count, len(self._choices(record))) if self.choices else 0

@@ -20,7 +20,7 @@ TOP_TOKENS = 5
 class Prediction:
     """`label` is a label's name, a choice's place from 0, a token's text, or a number, which has no probabilities.
 
-    `probabilities` has every label or choice, or the five likeliest tokens. `truncated` says that the row was cut.
+    `probabilities` has every label or choice, or up to five tokens. `truncated` says that the row was cut.
     """
 
     label: str | int | float
@@ -71,9 +71,9 @@ def _decide(
     results: list[tuple[str | int | float, dict[str | int, float]]] = []
     for ids, values in zip(top.indices.tolist(), top.values.tolist(), strict=True):
         words = [tokenizer.decode([id]).removeprefix(" ") for id in ids]
-        probabilities: dict[str | int, float] = dict.fromkeys(words, 0.0)
+        probabilities: dict[str | int, float] = {}
         for word, value in zip(words, values, strict=True):
-            probabilities[word] += value  # with and without its space
+            probabilities.setdefault(word, value)  # of two tokens that read alike, the likelier
         results.append((words[0], probabilities))
     return results
 

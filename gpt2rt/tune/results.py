@@ -9,8 +9,6 @@ from gpt2rt.tasks.task import Supervised
 from gpt2rt.tune.answers import measure
 from gpt2rt.tune.splits import Splits
 
-VERSION = 1
-
 Found = Mapping[str, Mapping[str, Any]]  # what `Search.run` gave, by method and then by part. Ours is first
 
 
@@ -19,7 +17,6 @@ def summarize(task: Supervised, parts: Mapping[str, Splits], found: Found) -> di
     if task.target == "token":
         found = {**found, "commonest": {name: _commonest(part) for name, part in parts.items()}}
     return {
-        "version": VERSION,
         "task": task.name,
         "method": method,
         "split": "test" if any(part.test for part in parts.values()) else "dev",

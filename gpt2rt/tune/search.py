@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gpt2rt.files import atomic_path, read_json
+from gpt2rt.files import atomic_path
 from gpt2rt.model import GPT2
 from gpt2rt.tasks.task import Supervised
 from gpt2rt.tokenizer import Tokenizer
@@ -26,6 +26,9 @@ from gpt2rt.tune.network import Network
 from gpt2rt.tune.options import TuneOptions
 from gpt2rt.tune.splits import Splits
 from gpt2rt.tune.trial import Trial, merit
+from gpt2rt.versions import read_versioned
+
+VERSION = 1  # of result.json, and of the files that lead to it
 
 _FEW = 256  # examples, below which the papers' batches would leave too few steps
 _SMALL_BATCH = 8
@@ -147,7 +150,7 @@ class Search:
 
         facts = remembered(trial.folder / "trial.json", train)
         trial.discard_checkpoints()
-        return facts
+        return {name: facts[name] for name in ("step", "steps", "dev")}
 
     def _label(self, network: Network, observer: Observer) -> list[str | int | float]:
         with observer.answering(self.folder.name, len(self._reported)) as advance:
@@ -158,8 +161,8 @@ class Search:
 def remembered(path: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """What `work` gave when it was first done."""
     if not path.exists():
-        text = json.dumps(work(), indent=1)
+        text = json.dumps({"version": VERSION} | work(), indent=1)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path) as scratch:
             scratch.write_text(text + "\n")
-    return read_json(path)
+    return read_versioned(path, VERSION)

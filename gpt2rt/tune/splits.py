@@ -53,7 +53,8 @@ def _columns(options: TuneOptions) -> Columns:
     if isinstance(options, PtuneOptions) and options.template:
         if options.text:
             raise ValueError("--template names the columns of text, so leave out --text")
-        texts = tuple(templates.fields(options.template))
+        if not (texts := tuple(templates.fields(options.template))):
+            raise ValueError("--template must hold a field of the rows in braces, as in '{text}[P*3] It was'")
     elif len(texts) > 2:
         raise ValueError(f"--text names one column or two, not {len(texts)}")
     if label.casefold() in (name.casefold() for name in (*texts, *choices)):

@@ -4,6 +4,7 @@ The answer follows the template's end. GPT-1's start, delimiter and extract toke
 """
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 _MARKS = re.compile(r"\{\{|\}\}|\[\[|\\[nt\\]|\{([^{}]+)\}|\[P(?:\*([1-9]\d{0,3}))?\]|\[MASK\]")
@@ -51,14 +52,12 @@ def count_slots(template: str) -> int:
 
 def without_slots(template: str) -> str:
     """The manual prompt that is left. A space takes the place of slots that alone kept two fields apart."""
-
-    def replacement(mark: re.Match[str]) -> str:
-        if not re.match(r"\[P", mark[0]):
-            return mark[0]
-        return (
-            " "
-            if template[: mark.start()].endswith("}") and re.match(r"(\[P[*\d]*\])*\{", template[mark.end() :])
-            else ""
-        )
-
-    return _MARKS.sub(replacement, template).lstrip(" ")
+    manual, previous = "", None
+    for before, piece in pairwise(["", *parse(template)]):
+        if isinstance(piece, Field):
+            spaced = piece.spaced or (isinstance(before, Slot) and isinstance(previous, Field))
+            manual += " " * spaced + f"{{{piece.name}}}"
+        elif isinstance(piece, str):
+            manual += re.sub(r"[{}\[\\]", r"\g<0>\g<0>", piece)
+        previous = previous if isinstance(piece, Slot) else piece
+    return manual.lstrip(" ")

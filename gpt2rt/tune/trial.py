@@ -77,7 +77,7 @@ class Trial:
     def batch(self, step: int, tokens: int) -> Batch:
         """Each epoch has its own order, and its last batch may be short."""
         epoch, index = divmod(step - 1, self.epoch_steps)
-        chosen = _order(len(self.items), self.seed, epoch)[index * self.batch_size :][: self.batch_size]
+        chosen = order(len(self.items), self.seed, epoch)[index * self.batch_size :][: self.batch_size]
         passes = [packing.pack(group) for group in packing.passes([self.items[i] for i in chosen], tokens)]
         lm_count = torch.tensor(sum(len(packed["lm_labels"]) for packed in passes))
         computed = sum(len(packed["ids"]) for packed in passes)
@@ -124,5 +124,5 @@ def _trained(network: Network) -> dict[str, torch.Tensor]:
 
 
 @functools.lru_cache(maxsize=1)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+def order(count: int, seed: int, epoch: int) -> np.ndarray:
     return shuffled(np.arange(count), count, (seed, epoch))
