@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -17,6 +18,7 @@ from gpt2rt.textfiles import open_text
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string can only mean a tab
 _NOUNS = {str: "text", int: "an integer", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
 _PARQUET_ROWS = 256
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 class Record(NamedTuple):
@@ -49,6 +51,27 @@ def read_records(path: str | os.PathLike[str], columns: Collection[str] | None =
     """
     path = Path(path)
     return _parquet(path, columns) if is_parquet(path) else _json_lines(path)
+
+
+def holds_records(path: Path, *, free_text: bool = False) -> bool:
+    """Whether a file is JSON or Parquet: by its name or, as for train.jsonl.00, by its start.
+
+    With `free_text` the alternative is any text at all, which may well begin like JSON. A name that says .txt and not
+    .json is then believed, and a pipe is text too.
+    """
+    if suffix(path) in (".json", ".jsonl", ".ndjson") or is_parquet(path):
+        return True
+    if not path.is_file():  # a pipe can be read only once
+        return not free_text and not suffix(path)
+    if free_text and suffix(path) == ".txt" and ".json" not in path.name.lower():
+        return False
+    with open_text(path) as file:
+        return bool(_JSON_START.match(file.read(4096)))
+
+
+def suffix(path: Path) -> str:
+    """The one that tells the format, which is not that of the compression."""
+    return Path(re.sub(r"\.(gz|xz)$", "", path.name.lower())).suffix
 
 
 def is_parquet(path: Path) -> bool:

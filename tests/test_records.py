@@ -1,6 +1,6 @@
 import pytest
 
-from gpt2rt.records import read_records
+from gpt2rt.records import holds_records, read_records
 
 
 @pytest.fixture
@@ -23,6 +23,22 @@ def test_letter_case_matters_only_in_a_tie(read):
     assert (record.get("label", int), record.get("text"), record.get("Text")) == (1, "a", "b")
     with pytest.raises(ValueError, match="there is no field 'TEXT'"):
         record.get("TEXT")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "among_formats", "among_texts"),
+    [
+        ("A.JSONL.gz", "", True, True),
+        ("train.jsonl.00", '{"a": 1}', True, True),
+        ("export", '\n[\n  {\n    "a" : 1', True, True),
+        ("saved.jsonl.txt", '{"a": 1}', True, True),
+        ("page.txt", '{"a": 1}', True, False),
+        ("notes", '{"Go," I said}', False, False),
+    ],
+)
+def test_records_are_known_by_name_or_by_start(tmp_path, name, text, among_formats, among_texts):
+    (path := tmp_path / name).write_text(text)
+    assert (holds_records(path), holds_records(path, free_text=True)) == (among_formats, among_texts)
 
 
 def test_true_is_not_an_integer(read):

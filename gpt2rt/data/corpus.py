@@ -14,12 +14,12 @@ import numpy as np
 
 from gpt2rt.data import utf8
 from gpt2rt.data.options import PrepareOptions
-from gpt2rt.records import Record, is_parquet, parse_lines, read_records, strings_of
+from gpt2rt.records import Record, holds_records, is_parquet, parse_lines, read_records, strings_of, suffix
 
 BLOCK = 1 << 20  # bytes
+MOST_UNBROKEN = 1 << 26  # bytes of text with nowhere to cut, which take many times that to tokenize
 
 _ARCHIVES = {".7z", ".bz2", ".lz4", ".rar", ".tar", ".tgz", ".zip", ".zst"}
-_JSON = {".json", ".jsonl", ".ndjson"}
 # No token joins a visible character to the white space after it. The look-behinds spell Unicode's white space in UTF-8.
 _LAST_CUT = re.compile(
     rb".+(?=[ \t\n])(?<!\s)(?<!\xc2[\x85\xa0])(?<!\xe2\x80[\x80-\x8a\xa8\xa9\xaf])"
@@ -87,18 +87,18 @@ def _walk(folder: Path, pattern: str, skip: Callable[[Path], bool], above: tuple
             yield path
 
 
-def holds_records(path: Path, options: PrepareOptions) -> bool:
-    suffix = Path(re.sub(r"\.(gz|xz)$", "", path.name.lower())).suffix
-    if suffix in _ARCHIVES:
-        raise ValueError(f"{path}: unpack it first. Of compressed files, only gzip and xz are read as they are")
-    if suffix in (".csv", ".tsv") and options.format == "auto":
-        raise ValueError(f"{path} is a table. Convert it to JSONL or Parquet, or read it whole with --format text")
-    return suffix in _JSON or is_parquet(path) if options.format == "auto" else options.format == "records"
+def read_as_records(path: Path, options: PrepareOptions) -> bool:
+    return holds_records(path, free_text=True) if options.format == "auto" else options.format == "records"
 
 
 def check_formats(files: list[Path], options: PrepareOptions) -> None:
-    """Refuse, before any work, the options that these files cannot honour."""
-    texts = [file for file in files if not holds_records(file, options)]
+    """Refuse, before any work, the files that would be misread and the options that these files cannot honour."""
+    for file in files:
+        if suffix(file) in _ARCHIVES:
+            raise ValueError(f"{file}: unpack it first. Of compressed files, only gzip and xz are read as they are")
+        if suffix(file) in (".csv", ".tsv") and options.format == "auto":
+            raise ValueError(f"{file} is a table. Convert it to JSONL or Parquet, or read it whole with --format text")
+    texts = [file for file in files if not read_as_records(file, options)]
     if options.drop_hosts and texts:
         raise ValueError(f"--drop-hosts needs records with a URL, but {texts[0]} is plain text")
     if options.separator and not texts:
@@ -111,16 +111,16 @@ def read_parts(files: Iterable[Path], options: PrepareOptions, dropped: Counter[
     """The corpus in order. `dropped` counts, by cause, the documents that are left out at this stage."""
     separator = (options.separator or "").replace(r"\n", "\n").encode(errors="surrogateescape")
     for file in files:
-        if not holds_records(file, options):
-            yield from _excerpts(file, separator)
-        elif is_json_lines(file):
+        if not read_as_records(file, options):
+            yield from excerpts(file, separator)
+        elif _is_json_lines(file):
             yield from _lines(file)
         else:
             columns = [options.text_field, *([options.url_field] if options.drop_hosts else [])]
             yield from map(Piece, _documents(read_records(file, columns), options, dropped))
 
 
-def is_json_lines(path: Path) -> bool:
+def _is_json_lines(path: Path) -> bool:
     """Whether a file of records surely is JSONL. A pipe can be read only once, so it is not asked."""
     return path.is_file() and not is_parquet(path) and next(utf8.read_blocks(path, 256), b"").lstrip()[:1] == b"{"
 
@@ -159,7 +159,9 @@ def _lines(path: Path) -> Iterator[Lines]:
     yield Lines(b"".join(unfinished), path, number)
 
 
-def _excerpts(path: Path, separator: bytes) -> Iterator[Excerpt]:
+def excerpts(path: Path, separator: bytes = b"") -> Iterator[Excerpt]:
+    """A text file in pieces of about a block, each of which ends before white space or with its document."""
+
     def excerpt(text: bytes, last: bool) -> Excerpt:
         if separator:  # the line breaks around a separator are a part of it
             text = text.lstrip(b"\n") if first else text
@@ -169,9 +171,9 @@ def _excerpts(path: Path, separator: bytes) -> Iterator[Excerpt]:
     rest, first, divided = b"", True, False
     blocks = utf8.read_blocks(path, BLOCK)
     # Text with nowhere to cut is doubled before the next try, which keeps the work linear.
-    while more := list(islice(blocks, max(len(rest) // BLOCK, 1))):
+    while more := list(islice(blocks, max(min(len(rest), MOST_UNBROKEN - len(rest)) // BLOCK, 1))):
         if bytes(4) in more[0][:4096]:
-            raise ValueError(f"{path} is not text. In a folder, --include chooses the files to read")
+            raise ValueError(f"{path} is not text. In a folder, `prepare --include` chooses the files to read")
         rest = b"".join([rest, *more])
         *finished, rest = rest.split(separator) if separator else [rest]
         for document in finished:
@@ -180,5 +182,7 @@ def _excerpts(path: Path, separator: bytes) -> Iterator[Excerpt]:
         if len(rest) >= BLOCK and (cut := _LAST_CUT.match(rest, 0, len(rest) - len(separator))):
             yield excerpt(cut[0], last=False)
             rest, first = rest[cut.end() :], False
+        if len(rest) > MOST_UNBROKEN:
+            raise ValueError(f"{path} has over {MOST_UNBROKEN:,} bytes in a row with no break between words")
     if not (divided and first and not rest.strip()):  # a separator may end the last document too
         yield excerpt(rest, last=True)

@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from gpt2rt.data.shards import Tokens
-from gpt2rt.files import read_json
+from gpt2rt import hub
+from gpt2rt.data.shards import HEADER_BYTES, Tokens
+from gpt2rt.versions import read_versioned
 
 VERSION = 1
 MANIFEST = "dataset.json"
@@ -27,14 +29,12 @@ def open_dataset(path: Path) -> Dataset:
     if path.is_file():
         if path.suffix.lower() not in (".bin", ".npy"):
             raise ValueError(f"{path} is not a token shard (.bin or .npy). `gpt2rt prepare` makes shards from text")
-        tokenizer = path.parent / TOKENIZER if (path.parent / MANIFEST).exists() else None
-        return Dataset(Tokens([path]), Tokens([]), tokenizer)
+        return Dataset(Tokens([path]), Tokens([]), _tokenizer_in(path.parent))
     if not path.is_dir():
         raise FileNotFoundError(f"there is no folder {path}. `gpt2rt prepare` makes one from text")
     if (path / MANIFEST).exists():
         manifest = read_manifest(path)
-        train, val = (Tokens(path / name for name in manifest["shards"][split]) for split in ("train", "val"))
-        return Dataset(train, val, path / TOKENIZER)
+        return Dataset(_listed(path, manifest, "train"), _listed(path, manifest, "val"), _tokenizer_in(path))
     if (path / SCRATCH).exists():
         raise ValueError(f"`gpt2rt prepare` has not finished writing {path}")
 
@@ -45,22 +45,36 @@ def open_dataset(path: Path) -> Dataset:
         splits[named[-1] if named else "train"].append(file)
     if not splits["train"]:
         raise ValueError(f"{path} holds no training shards (.bin or .npy). `gpt2rt prepare` makes them from text")
-    return Dataset(Tokens(splits["train"]), Tokens(splits["val"]), None)
+    return Dataset(Tokens(splits["train"]), Tokens(splits["val"]), _tokenizer_in(path))
 
 
 def shard_files(folder: Path) -> list[Path]:
     return [file for file in folder.iterdir() if file.suffix.lower() in (".bin", ".npy") and file.name[0] != "."]
 
 
-def read_manifest(folder: Path) -> dict:
-    manifest = read_json(folder / MANIFEST)
-    version, shards = manifest.get("version"), manifest.get("shards")
-    if isinstance(version, int) and version > VERSION:
-        raise ValueError(f"{folder} has format version {version}, and this gpt2rt reads up to {VERSION}. Upgrade it")
-    lists = [shards.get(split) for split in ("train", "val")] if isinstance(shards, dict) else [None]
-    if version != VERSION or not all(isinstance(names, list) and all(map(_is_file_name, names)) for names in lists):
-        raise ValueError(f"{folder / MANIFEST} is damaged, or was not written by `gpt2rt prepare`")
-    return manifest
+def read_manifest(folder: Path) -> dict[str, Any]:
+    match manifest := read_versioned(folder / MANIFEST, VERSION):
+        case {
+            "shards": {"train": list(train), "val": list(val)},
+            "statistics": {"train_tokens": int(), "val_tokens": int(), "dropped": dict()},
+        } if all(map(_is_file_name, train + val)):
+            return manifest
+    raise ValueError(f"{folder / MANIFEST} is damaged, or was not written by `gpt2rt prepare`")
+
+
+def _listed(folder: Path, manifest: dict[str, Any], split: str) -> Tokens:
+    """Nearly any bytes would pass for a shard without a header, so ours are held to what the manifest says."""
+    tokens = Tokens(folder / name for name in manifest["shards"][split])
+    for shard in tokens.shards:
+        if shard.offset != HEADER_BYTES:
+            raise ValueError(f"{shard.path} is damaged: it has lost its header")
+    if len(tokens) != (count := manifest["statistics"][f"{split}_tokens"]):
+        raise ValueError(f"{folder / MANIFEST} counts {count:,} {split} tokens, but its shards hold {len(tokens):,}")
+    return tokens
+
+
+def _tokenizer_in(folder: Path) -> Path | None:
+    return folder / TOKENIZER if (folder / MANIFEST).exists() or hub.has_tokenizer(folder / TOKENIZER) else None
 
 
 def _is_file_name(name: object) -> bool:

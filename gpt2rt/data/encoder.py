@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpt2rt import memory
 from gpt2rt.data import corpus, utf8
 from gpt2rt.data.corpus import Excerpt, Lines, Part
 from gpt2rt.data.options import PrepareOptions
@@ -23,6 +24,7 @@ from gpt2rt.engine import cpu_cores
 from gpt2rt.tokenizer import Tokenizer
 
 _BATCH_PARTS = 4096
+_PROCESS_BYTES = 2**26  # at least
 _MOST_WORKERS = 16  # by default: one reader feeds no more, and each has a tokenizer's caches
 
 
@@ -93,6 +95,7 @@ class Encoder:
         self._pool: Executor
         self._work: Callable[[list[Part]], Encoded]
         if processes and self._workers > 1:
+            memory.require(self._workers * _PROCESS_BYTES, f"{self._workers} worker processes")
             spawn = multiprocessing.get_context("spawn")
             self._pool = ProcessPoolExecutor(self._workers, spawn, _start_child, (options,))
             self._work = _work_in_child

@@ -12,19 +12,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpt2rt.data import utf8
 from gpt2rt.data.bloom import BloomFilter, Keys, mix
-from gpt2rt.data.corpus import Piece, find_files
-from gpt2rt.records import Record, is_parquet, read_records
+from gpt2rt.data.corpus import Piece, excerpts, find_files
+from gpt2rt.records import Record, holds_records, read_records
 from gpt2rt.textfiles import open_text
 
 ORDER = 8
 FILTER_RATE = 1e-8
 
-_BLOCK = 1 << 18  # characters read, or words hashed, at a time
+_BLOCK = 1 << 18  # words hashed at a time
 _WORD = re.compile(r"[^\W_]+")
 _BREAK = 0  # the number between two documents, and that of each word that the test set lacks
 
@@ -93,22 +94,16 @@ def _ngrams(stream: "array[int]", order: int) -> tuple[np.ndarray, Keys]:
 def corpus(paths: Iterable[Path], field: str | None = None) -> Iterator[Piece]:
     """A text file is one document, and so is each text of a record."""
     for path in _files(paths, field):
-        if _holds_records(path):
+        if holds_records(path, free_text=True):
             yield from (piece for record in read_records(path, field and [field]) for piece in _pieces(record, field))
-            continue
-        with open_text(path) as file:
-            first = True
-            while text := file.read(_BLOCK):
-                while not text[-1].isspace() and (more := file.read(1)):  # to the end of the word
-                    text += more
-                yield Piece(_checked(text, path), first)
-                first = False
+        else:
+            yield from (Piece(utf8.decode(part.text, path), part.first) for part in excerpts(path))
 
 
 def _items(paths: Iterable[Path], field: str | None) -> Iterator[tuple[Record, list[Piece]]]:
     """Each record, and each line of a text that is not blank. N-grams run on across lines, as in the corpus."""
     for path in _files(paths, field):
-        if _holds_records(path):
+        if holds_records(path, free_text=True):
             yield from ((record._replace(fields={}), _pieces(record, field)) for record in read_records(path))
             continue
         with open_text(path) as file:
@@ -119,19 +114,9 @@ def _items(paths: Iterable[Path], field: str | None) -> Iterator[tuple[Record, l
 
 def _files(paths: Iterable[Path], field: str | None) -> list[Path]:
     files = find_files(paths, "*", lambda _: False)
-    if field and not any(map(_holds_records, files)):
+    if field and not any(holds_records(file, free_text=True) for file in files):
         raise ValueError(f"{files[0]} is plain text, so it has no field {field!r}")
     return files
-
-
-def _holds_records(path: Path) -> bool:
-    """By its name or, as for train.jsonl.00, by its start. If JSON is read as text, its escapes spoil its words."""
-    if re.search(r"\.(json|jsonl|ndjson)(\.gz|\.xz)?$", path.name.lower()) or is_parquet(path):
-        return True
-    if not path.is_file() or ".txt" in path.name.lower():  # a pipe can be read only once
-        return False
-    with open_text(path) as file:
-        return bool(re.match(r'\s*\{"[^"\n]*":', file.read(4096)))
 
 
 def _checked(text: str, path: Path) -> str:
@@ -142,17 +127,14 @@ def _checked(text: str, path: Path) -> str:
 
 def _pieces(record: Record, field: str | None) -> list[Piece]:
     """The texts in a field; by default in `text`, or in all fields if there is none of that name."""
-
-    def texts(value: Any) -> Iterator[str]:
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, list | dict):
-            yield from (
-                text for inner in (value.values() if isinstance(value, dict) else value) for text in texts(inner)
-            )
-
     field = field or ("text" if any(key.strip().casefold() == "text" for key in record.fields) else None)
-    return [Piece(text) for text in texts(record.get(field, str, list, dict, type(None)) if field else record.fields)]
+    pieces, waiting = [], [record.get(field, str, list, dict, type(None)) if field else record.fields]
+    while waiting:
+        if isinstance(value := waiting.pop(), str):
+            pieces.append(Piece(value))
+        elif isinstance(value, list | dict):
+            waiting += reversed(value.values() if isinstance(value, dict) else value)
+    return pieces
 
 
 class Item(NamedTuple):

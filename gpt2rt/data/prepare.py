@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from gpt2rt.data.corpus import BLOCK, check_formats, find_files, holds_records, read_parts
+from gpt2rt.data.corpus import BLOCK, check_formats, find_files, read_as_records, read_parts
 from gpt2rt.data.dataset import MANIFEST, SCRATCH, TOKENIZER, VERSION, open_dataset, read_manifest, shard_files
 from gpt2rt.data.encoder import Encoded, Encoder
 from gpt2rt.data.options import PrepareOptions
@@ -52,7 +52,8 @@ def prepare(
 
     with exclusive(out, "another `gpt2rt prepare`"):
         in_place = Path(options.tokenizer).expanduser().resolve() == (out / TOKENIZER).resolve()
-        if not options.overwrite and (done := _already_there(out, job, in_place)):
+        _check_ours(out, in_place)
+        if not options.overwrite and (done := _already_there(out, job)):
             return done
         scratch = out / SCRATCH / "new"
         ours = scratch if scratch.parent.exists() else scratch.parent  # an earlier job's warning to readers stays
@@ -88,13 +89,27 @@ def _fingerprint(files: list[Path], val_files: list[Path], options: PrepareOptio
     return hashlib.sha256(json.dumps(job).encode()).hexdigest()[:32]
 
 
-def _already_there(out: Path, job: str, tokenizer_in_place: bool) -> dict[str, Any] | None:
+def _check_ours(out: Path, tokenizer_in_place: bool) -> None:
+    """Even --overwrite spares a corpus or a vocabulary that only has the name of one of our files."""
+    if (out / MANIFEST).exists():
+        try:
+            read_manifest(out)
+        except ValueError as error:
+            raise FileExistsError(f"{error}. Move that file away, or choose another --out") from None
+    elif (out / TOKENIZER).exists() and not (tokenizer_in_place or (out / SCRATCH).exists()):
+        raise FileExistsError(f"{out / TOKENIZER} would be replaced. Name it with --tokenizer, or choose another --out")
+
+
+def _already_there(out: Path, job: str) -> dict[str, Any] | None:
     if (out / MANIFEST).exists() and (manifest := read_manifest(out)).get("job") == job:
-        open_dataset(out)  # raises if a shard has since been damaged
+        try:
+            open_dataset(out)
+            Tokenizer.from_pretrained(out / TOKENIZER)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{out} is no longer whole ({error}). --overwrite prepares it again") from None
         return manifest["statistics"]
     interrupted = (out / SCRATCH).exists() and not (out / MANIFEST).exists()
-    other_tokenizer = (out / TOKENIZER).exists() and not tokenizer_in_place
-    if not interrupted and (shard_files(out) or (out / MANIFEST).exists() or other_tokenizer):
+    if not interrupted and (shard_files(out) or (out / MANIFEST).exists()):
         raise FileExistsError(f"{out} holds data from other files or options. Choose another --out, or --overwrite")
     return None
 
@@ -145,7 +160,7 @@ def _write(
 
 def _needs_processes(files: list[Path], options: PrepareOptions) -> bool:
     """Whether there is enough work that holds the GIL to pay for starting them."""
-    slow = (file for file in files if options.repair or (holds_records(file, options) and not is_parquet(file)))
+    slow = (file for file in files if options.repair or (read_as_records(file, options) and not is_parquet(file)))
     return sum(file.stat().st_size for file in slow) > (_WORTH_PROCESSES // 100 if options.repair else _WORTH_PROCESSES)
 
 

@@ -25,8 +25,12 @@ class Shard(NamedTuple):
 def open_shard(path: Path) -> Shard:
     """Tell a file's format from its content, and check that it is whole."""
     size = path.stat().st_size
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file, and a shard is read in any order")
     with path.open("rb") as file:
         head = file.read(HEADER_BYTES)
+    if not head:
+        raise ValueError(f"{path} is empty")
     if head.startswith(b"\x93NUMPY"):
         return _open_npy(path)
     if head.startswith((b"\x1f\x8b\x08", b"PK\x03\x04", b"version https://git-lfs")):
@@ -41,9 +45,11 @@ def open_shard(path: Path) -> Shard:
             raise ValueError(f"{path} is damaged: its header promises {length:,} tokens, but it has {size:,} bytes")
         return Shard(path, dtype, HEADER_BYTES, length)
 
+    if size >= HEADER_BYTES and not words[4:].any():  # no text begins with 500 copies of id 0
+        raise ValueError(f"{path} is damaged: it begins with a header's zeros, but with no magic number")
     if size % 2:
         raise ValueError(f"{path} has no header and an odd number of bytes, so it does not hold uint16 ids")
-    if size >= HEADER_BYTES and words.any() and words.view("<u4").max() < 1 << 18:  # every second uint16 is about 0
+    if size >= HEADER_BYTES and words.view("<u4").max() < 1 << 18:  # every second uint16 is about 0
         raise ValueError(f"{path} has no header and seems to hold ids wider than uint16. Save it as .npy")
     return Shard(path, np.dtype("<u2"), 0, size // 2)
 
@@ -51,7 +57,9 @@ def open_shard(path: Path) -> Shard:
 def _open_npy(path: Path) -> Shard:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
+    except OSError:
+        raise
+    except Exception as error:  # NumPy parses the header as Python, which can raise nearly anything
         raise ValueError(f"{path} is damaged, or is not an array of numbers: {error}") from None
     if array.dtype.kind not in "iu":
         raise ValueError(f"{path} holds {array.dtype}, but token ids are integers")

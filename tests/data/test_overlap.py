@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from gpt2rt.data import overlap
+from gpt2rt.data import corpus, overlap
 from gpt2rt.data.bloom import BloomFilter
 from gpt2rt.data.corpus import Piece
 
@@ -47,6 +47,7 @@ def test_the_filter_of_the_search_errs_once_in_a_hundred_million_at_most(count):
 @pytest.mark.parametrize("block", [5, 1 << 18])
 def test_it_agrees_with_an_exact_set(block, tmp_path, monkeypatch):
     monkeypatch.setattr(overlap, "_BLOCK", block)
+    monkeypatch.setattr(corpus, "BLOCK", block)
     train, test = babble(0, 1500), babble(1, 500)
     known = set(ngrams(train, 8))
     held = [gram in known for gram in ngrams(test, 8)]
@@ -71,6 +72,11 @@ def test_records_are_known_whatever_the_names_of_their_file_and_field(tmp_path):
     row = json.dumps({"Text": EIGHT.replace(" ", "\n"), "source": "not a part of it"})
     report = overlap.measure(files(tmp_path, train_00=row), files(tmp_path, test=EIGHT))
     assert (report.held, report.corpus_words) == (1, 8)
+
+
+def test_texts_are_found_at_any_depth(tmp_path):
+    train = files(tmp_path, train_jsonl='{"a": ' + "[" * 600 + json.dumps(EIGHT) + "]" * 600 + "}")
+    assert overlap.measure(train, files(tmp_path, test=EIGHT)).held == 1
 
 
 def test_memory_does_not_grow_with_the_corpus(monkeypatch):

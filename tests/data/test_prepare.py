@@ -1,4 +1,3 @@
-import errno
 import gzip
 import json
 import lzma
@@ -84,6 +83,7 @@ FORMS = {
     "untidy JSONL": lambda: {
         "A.JSONL": "\ufeff\n" + JSONL.replace('"text"', '"Text"', 1).replace("\n", "\r\n\r\n")[:-4]
     },
+    "split JSONL": lambda: dict(zip(["a.jsonl.00", "b.jsonl.txt", "xaa"], JSONL.splitlines(), strict=True)),
     "gzipped JSONL": lambda: {"c4.00000.json.gz": gzip.compress(JSONL.encode())},
     "xz JSONL": lambda: {"a.ndjson.xz": lzma.compress(JSONL.encode())},
     "JSON array": lambda: {"a.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2)},
@@ -260,6 +260,13 @@ def test_shards_are_kept_unless_overwriting_is_asked_for(run, stored, ids_of, tm
     assert stored() == ids_of("new") and len(list(tmp_path.glob("out/*.bin"))) == 1
 
 
+@pytest.mark.parametrize("name", ["dataset.json", "tokenizer/vocab.json"])
+def test_overwriting_spares_a_users_file_that_has_the_name_of_ours(run, tmp_path, name):
+    with pytest.raises(FileExistsError, match="choose another --out"):
+        run({"a.txt": "text", name: '{"text": "mine"}'}, out=tmp_path / "corpus", overwrite=True)
+    assert (tmp_path / "corpus" / name).read_text() == '{"text": "mine"}'
+
+
 def test_an_option_of_a_later_release_leaves_the_job_the_same(run, monkeypatch):
     @dataclass(frozen=True, kw_only=True)
     class Later(PrepareOptions):
@@ -272,14 +279,36 @@ def test_an_option_of_a_later_release_leaves_the_job_the_same(run, monkeypatch):
         run({}, lower_case=True)
 
 
-def test_a_full_disk_names_the_folder(run, tmp_path, monkeypatch):
-    def write(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(ShardWriter, "write", write)
-    with pytest.raises(OSError, match="No space") as failure:
-        run({"a.txt": TEXT})
+def test_a_full_disk_names_the_folder_and_leaves_the_old_shards(run, stored, ids_of, tmp_path, small_disk):
+    run({"a.txt": TEXT})
+    with small_disk(20_000), pytest.raises(OSError, match="File too large") as failure:
+        run({}, dedupe=True, overwrite=True)
     assert failure.value.filename == str(tmp_path / "out")
+    assert stored() == ids_of(TEXT) and not (tmp_path / "out/.partial").exists()
+
+
+@pytest.mark.parametrize("file", ["train_000000.bin", "tokenizer/tokenizer.json"])
+def test_a_folder_that_has_been_damaged_is_not_called_done(run, tmp_path, file):
+    first = run({"a.txt": "text"})
+    (tmp_path / "out" / file).write_bytes(b"")
+    with pytest.raises(ValueError, match=rf"no longer whole.*{file}.*--overwrite"):
+        run({})
+    assert run({}, overwrite=True) == first
+
+
+def test_shards_keep_their_tokenizer_without_their_manifest(run, tmp_path):
+    run({"a.txt": "text"})
+    (tmp_path / "out/dataset.json").unlink()
+    assert open_dataset(tmp_path / "out").tokenizer == tmp_path / "out/tokenizer"
+
+
+def test_text_with_nowhere_to_cut_is_read_up_to_a_limit(run, stored, ids_of, monkeypatch):
+    monkeypatch.setattr(corpus, "BLOCK", 100)
+    monkeypatch.setattr(corpus, "MOST_UNBROKEN", 3000)
+    run({"a.txt": (text := ("日本語" * 333 + " ") * 3)})
+    assert stored() == ids_of(text)
+    with pytest.raises(ValueError, match=r"a\.txt has over 3,000 bytes in a row"):
+        run({"a.txt": "x" * 3001}, overwrite=True)
 
 
 def test_half_a_folder_is_never_read_and_the_same_command_completes_it(run, stored, ids_of, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 
 import numpy as np
 import pytest
@@ -59,6 +60,12 @@ def test_other_tools_shards(tmp_path, name, write):
         assert dataset.tokenizer is None and not len(dataset.val)
 
 
+def test_a_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "train.bin")
+    with pytest.raises(ValueError, match="not a regular file"):
+        open_dataset(tmp_path)
+
+
 def test_names_decide_the_split(tmp_path):
     names = ["train_2", "train_10", "train_1", "medieval", "Val", "train_set_valid", "test", ".hidden"]
     for number, name in enumerate(names):
@@ -73,12 +80,16 @@ def test_names_decide_the_split(tmp_path):
     [
         (llm_c(IDS)[:-2], "promises 1,000 tokens"),
         (llm_c(IDS, magic=20240326, version=3), "no token shard we know"),
+        (b"", "is empty"),
+        (bytes(12) + llm_c(IDS)[12:], "no magic number"),
         (b"\1\2\3", "odd number of bytes"),
         (IDS.astype("<u4").tobytes(), "wider than uint16"),
         (IDS.astype("<i8").tobytes(), "wider than uint16"),
         (gzip.compress(llm_c(IDS)), "archive"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\x93NUMPY\1\0", "damaged"),
+        (b"\x93NUMPY\1\0\6\0{[]:1}", "damaged"),
+        (b"\x93NUMPY\1\0\6\0{1:(2,", "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -106,11 +117,19 @@ def test_an_id_outside_the_vocabulary_is_located(tmp_path, bad):
     ("manifest", "message"),
     [
         ({"version": 2}, "Upgrade"),
-        ({"version": 1, "shards": {"train": ["../train.bin"], "val": []}}, "damaged"),
-        ({"version": 1}, "damaged"),
+        ({"version": None}, "no format version"),
+        ({"shards": {"train": ["../train.bin"], "val": []}}, "damaged"),
+        ({"shards": None}, "damaged"),
+        ({"statistics": {}}, "damaged"),
+        ({"shards": {"train": ["train.bin", "train.bin"], "val": []}}, "counts 1,000 train tokens.* hold 2,000"),
+        ({"shards": {"train": ["bare.bin"], "val": []}}, "lost its header"),
     ],
 )
 def test_a_bad_manifest_is_refused(tmp_path, manifest, message):
-    (tmp_path / "dataset.json").write_text(json.dumps(manifest))
+    (tmp_path / "train.bin").write_bytes(llm_c(IDS))
+    IDS.astype("<u2").tofile(tmp_path / "bare.bin")
+    statistics = {"train_tokens": 1000, "val_tokens": 0, "dropped": {}}
+    whole = {"version": 1, "shards": {"train": ["train.bin"], "val": []}, "statistics": statistics}
+    (tmp_path / "dataset.json").write_text(json.dumps(whole | manifest))
     with pytest.raises(ValueError, match=message):
         open_dataset(tmp_path)
