@@ -2,19 +2,20 @@
 
 import os
 import re
-import shutil
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpt2rt import hub, weights
+from gpt2rt import weights
 from gpt2rt.config import GPT2Config
-from gpt2rt.files import atomic_path
+from gpt2rt.folders import check_free, new_folder
 from gpt2rt.tensorfiles import load_pickle
+from gpt2rt.tokenizer import Tokenizer
 
 __all__ = ["convert"]
 
@@ -31,25 +32,24 @@ def convert(
     tokenizer: str | os.PathLike[str] | None = None,
     activation: str = "gelu",
 ) -> GPT2Config:
-    """Write the model in `checkpoint` (a ckpt.pt, or its folder) to the folder `out`, and return its configuration.
+    """Write the model in `checkpoint` (a ckpt.pt, or its folder) to the new folder `out`, and return its configuration.
 
     tokenizer: a hub name or a folder whose vocabulary goes with the model. By default GPT-2's, if the sizes agree.
     activation: the checkpoint does not record it. nanoGPT has the exact "gelu", and its early versions "gelu_new".
     """
     path, out = Path(checkpoint).expanduser(), Path(out).expanduser()
     path = path / "ckpt.pt" if path.is_dir() else path
-    if (out / "config.json").exists() or hub.weight_files(out):
-        raise FileExistsError(f"{out} already holds a model: remove it, or choose another folder")
+    check_free(out)
     sizes, tensors = _read(path)
-    config = _config(path, sizes, tensors, activation)
+    named = None if tokenizer is None else Tokenizer.from_pretrained(tokenizer)
+    config = _config(path, sizes, tensors, activation, named)
     tensors = _fitted(path, config, tensors, has_biases=sizes.get("bias", True))
-    vocabulary = _vocabulary_files(config, tokenizer)
+    vocabulary = named or _usual_tokenizer(config)
 
-    out.mkdir(parents=True, exist_ok=True)
-    for file in vocabulary:
-        with atomic_path(out / file.name) as scratch:
-            shutil.copyfile(file, scratch)
-    weights.write(out, config, tensors)
+    with new_folder(out) as scratch:
+        weights.write(scratch, config, tensors)
+        if vocabulary:
+            vocabulary.save_pretrained(scratch)
     return config
 
 
@@ -71,7 +71,9 @@ def _read(path: Path) -> tuple[Mapping[str, Any], dict[str, Tensor]]:
     return saved["model_args"], tensors
 
 
-def _config(path: Path, sizes: Mapping[str, Any], tensors: dict[str, Tensor], activation: str) -> GPT2Config:
+def _config(
+    path: Path, sizes: Mapping[str, Any], tensors: dict[str, Tensor], activation: str, tokenizer: Tokenizer | None
+) -> GPT2Config:
     known = ("n_layer", "n_head", "n_embd", "block_size", "vocab_size", "bias", "dropout")
     if unknown := [str(name) for name in sizes if name not in known]:
         raise ValueError(f"{path} is from a changed nanoGPT, whose model_args have {', '.join(unknown)}")
@@ -79,8 +81,14 @@ def _config(path: Path, sizes: Mapping[str, Any], tensors: dict[str, Tensor], ac
         raise ValueError(f"{path}: model_args lack {', '.join(missing)}")
     if (embedding := tensors.get("wte.weight")) is None or embedding.ndim != 2:
         raise ValueError(f"{path} has no token embeddings, transformer.wte.weight")
-    vocab_size = _GPT2.vocab_size if len(embedding) == _PADDED_VOCABULARY else len(embedding)
+    rows, tokens = len(embedding), tokenizer.n_vocab if tokenizer else _GPT2.vocab_size
+    if tokenizer and tokens > rows:
+        raise ValueError(f"the tokenizer has {tokens:,} tokens, but the model in {path} has only {rows:,}")
+    vocab_size = tokens if rows == _PADDED_VOCABULARY else rows
     end_of_text = _GPT2.eos_token_id if vocab_size >= _GPT2.vocab_size else None
+    if tokenizer:
+        with suppress(KeyError):
+            end_of_text = tokenizer.eot_token
     dropout = sizes.get("dropout", 0.0)
     try:
         return GPT2Config(
@@ -120,17 +128,12 @@ def _fitted(path: Path, config: GPT2Config, tensors: dict[str, Tensor], *, has_b
     return tensors
 
 
-def _vocabulary_files(config: GPT2Config, tokenizer: str | os.PathLike[str] | None) -> list[Path]:
-    if tokenizer is None and config.vocab_size != _GPT2.vocab_size:
-        warnings.warn(
-            f"the {config.vocab_size} tokens are not GPT-2's, so the model is saved without a tokenizer", stacklevel=3
-        )
-        return []
-    try:
-        folder = hub.locate("gpt2" if tokenizer is None else tokenizer, "tokenizer")
-    except OSError as error:
-        if tokenizer is not None:
-            raise
-        warnings.warn(f"the model is saved without a tokenizer: {error}", stacklevel=3)
-        return []
-    return [folder / name for name in hub.TOKENIZER_FILES if (folder / name).is_file()]
+def _usual_tokenizer(config: GPT2Config) -> Tokenizer | None:
+    cause = f"its {config.vocab_size} tokens are not GPT-2's"
+    if config.vocab_size == _GPT2.vocab_size:
+        try:
+            return Tokenizer.from_pretrained("gpt2")
+        except OSError as error:
+            cause = str(error)
+    warnings.warn(f"the model is saved without a tokenizer: {cause}", stacklevel=3)
+    return None

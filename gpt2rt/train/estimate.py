@@ -1,15 +1,9 @@
 """What a run will cost, from its sizes alone."""
 
-import math
-
 from gpt2rt import weights
 from gpt2rt.config import GPT2Config
 
 _LOGIT_ROWS = 8192  # the loss works through the logits in chunks of at most this many tokens
-
-
-def parameters(config: GPT2Config) -> int:
-    return sum(map(math.prod, weights.shapes(config).values()))
 
 
 def _block_matrices(config: GPT2Config) -> int:
@@ -26,7 +20,7 @@ def memory(
     config: GPT2Config, tokens: int, *, bf16: bool, muon: bool = False, recompute: bool = False, shards: int = 1
 ) -> dict[str, int]:
     """Bytes on each device, by use, when it takes `tokens` at a time. `shards` is the number of FSDP ranks."""
-    count, matrices, narrow = parameters(config), config.n_layer * _block_matrices(config), 2 if bf16 else 4
+    count, matrices, narrow = weights.parameters(config), config.n_layer * _block_matrices(config), 2 if bf16 else 4
     # A block keeps the residual stream twice in fp32; then two norms' outputs, qkv, attention's output, and the MLP's
     # hidden layer before and after GELU.
     block = 2 * 4 * config.n_embd + narrow * (6 * config.n_embd + 2 * config.mlp_width)

@@ -1,6 +1,5 @@
 """From a checkpoint, however it is sharded, to a model folder that gpt2rt and transformers open."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,8 +7,9 @@ import torch
 
 from gpt2rt import hub, weights
 from gpt2rt.config import GPT2Config
+from gpt2rt.folders import check_free, new_folder
 from gpt2rt.tokenizer import Tokenizer
-from gpt2rt.train import checkpoints, run
+from gpt2rt.train import checkpoints
 
 
 def model_files(config: GPT2Config, tokenizer: Tokenizer | None) -> dict[str, bytes]:
@@ -24,21 +24,21 @@ def model_files(config: GPT2Config, tokenizer: Tokenizer | None) -> dict[str, by
 def export(source: Path, out: Path) -> int:
     """Write the model of a checkpoint, or of a run's latest one, whole or not at all. Returns its step."""
     checkpoint = checkpoints.locate(source)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FileExistsError(f"{out} exists already. Choose another --out")
-    config = GPT2Config.from_file(checkpoint / "config.json")
-    tensors = {name: torch.empty(shape) for name, shape in weights.shapes(config).items()}
-    step = checkpoints.load(checkpoint, {f"model.{name}": tensor for name, tensor in tensors.items()})
-
-    out = out.resolve()
-    scratch = out.with_name(f".{out.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
+    check_free(out)
     try:
+        checkpoints.load(checkpoint, {})  # a later version is named before any of its files is missed
+        config = GPT2Config.from_file(checkpoint / "config.json")
+        weights.check_fits(config)
+        tokenizer = Tokenizer.from_pretrained(checkpoint) if hub.has_tokenizer(checkpoint) else None
+        tensors = {name: torch.empty(shape) for name, shape in weights.shapes(config).items()}
+        step = checkpoints.load(checkpoint, {f"model.{name}": tensor for name, tensor in tensors.items()})
+    except (OSError, ValueError):
+        if checkpoint.exists():
+            raise
+        return export(source, out)  # the run is still going, and has just replaced it by a later one
+
+    with new_folder(out) as scratch:
         weights.write(scratch, config, tensors)
-        for name in hub.TOKENIZER_FILES:
-            if (checkpoint / name).exists():
-                shutil.copyfile(checkpoint / name, scratch / name)
-        run.publish(scratch, out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        if tokenizer:
+            tokenizer.save_pretrained(scratch)
     return step

@@ -2,16 +2,14 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from gpt2rt import hub, weights
+from gpt2rt import hub, memory, weights
 from gpt2rt.config import PRESETS, GPT2Config
 from gpt2rt.data.dataset import Dataset, open_dataset
 from gpt2rt.tokenizer import Tokenizer
@@ -21,8 +19,9 @@ from gpt2rt.train.options import TrainOptions
 
 IDENTITY_DEFAULTS = TrainOptions.decisive_defaults() | asdict(GPT2Config())
 
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _PADDING = 256  # rows that an embedding may have beyond its tokenizer's last id
+_MOST_STEPS = 10**9
+_MOST_SEQUENCES, _MOST_TOKENS = 2**20, 2**26  # a step, which is read whole. GPT-3's largest had 3.2M tokens
 _LEAST_STEPS = 100  # in an epoch, where a GPU's default batch can be made small enough
 
 
@@ -54,21 +53,21 @@ class Plan:
 
     def check_fits(self) -> None:
         """Refuse a run that cannot fit. Only half of the activations count, since their size is an estimate."""
-        memory = _memory(self.options, self.config, self.micro_batch_size * self.seq_len, self.device, self.ranks)
-        state, capacity = sum(memory.values()) - memory["activations"], _capacity(self.device)
-        if state + memory["activations"] // 2 > capacity:
+        needs = self._needs()
+        state, capacity = sum(needs.values()) - needs["activations"], _capacity(self.device)
+        if state + needs["activations"] // 2 > capacity:
             advice = "a smaller model, or --fsdp on more devices"
             raise ValueError(
-                f"this run needs about {sum(memory.values()) / 2**30:,.1f} GiB, and {self.device} has "
+                f"this run needs about {sum(needs.values()) / 2**30:,.1f} GiB, and {self.device} has "
                 f"{capacity / 2**30:,.1f}. Try {advice if state > capacity else 'a smaller --micro-batch-size'}"
             )
 
     def describe(self) -> dict[str, Any]:
         tokens, steps = self.batch_size * self.seq_len, self.options.steps
         flops = tokens * estimate.flops_per_token(self.config, self.seq_len)
-        memory = _memory(self.options, self.config, self.micro_batch_size * self.seq_len, self.device, self.ranks)
+        needs = self._needs()
         return {
-            "parameters": estimate.parameters(self.config),
+            "parameters": weights.parameters(self.config),
             "device": self.device.type,
             "devices": self.ranks,
             "precision": "bf16" if compute_dtype(self.options, self.device) == torch.bfloat16 else "fp32",
@@ -80,8 +79,11 @@ class Plan:
             "epochs": steps * tokens / len(self.dataset.train) if steps and self.dataset else None,
             "flops_per_step": flops,
             "flops": steps * flops if steps else None,
-            "bytes_per_device": memory | {"total": sum(memory.values())},
+            "bytes_per_device": needs | {"total": sum(needs.values())},
         }
+
+    def _needs(self) -> dict[str, int]:
+        return _memory(self.options, self.config, self.micro_batch_size * self.seq_len, self.device, self.ranks)
 
 
 def make_plan(options: TrainOptions, device: torch.device, ranks: int) -> Plan:
@@ -103,9 +105,12 @@ def make_plan(options: TrainOptions, device: torch.device, ranks: int) -> Plan:
 
     seq_len = _seq_len(options, config, dataset, device)
     batch_size, micro_batch_size = _batch_sizes(options, config, seq_len, dataset, device, ranks)
-    steps = options.steps
-    if steps is None and dataset:
-        steps = math.ceil((options.epochs or 1) * ((len(dataset.train) - 1) // seq_len) / batch_size)
+    if batch_size > _MOST_SEQUENCES or batch_size * seq_len > _MOST_TOKENS:
+        raise ValueError(
+            f"a step would take {batch_size:,} sequences of {seq_len:,} tokens, "
+            f"and may take up to {_MOST_SEQUENCES:,} sequences and {_MOST_TOKENS:,} tokens"
+        )
+    steps = _steps(options, dataset, seq_len, batch_size)
     lr = min(6e-4 * 768 / config.n_embd, 2e-3) if options.from_scratch else 5e-5
     lr = lr if options.lr is None else options.lr
     return Plan(
@@ -153,8 +158,7 @@ def _fresh_config(options: TrainOptions, tokenizer: Tokenizer | None) -> GPT2Con
 
 def _pretrained(name: str, data: Tokenizer | None) -> tuple[GPT2Config, Mapping[str, np.ndarray], Tokenizer | None]:
     config, tensors, folder, _ = weights.read(name)
-    has_tokenizer = any((folder / file).exists() for file in hub.TOKENIZER_FILES[:2])
-    own = Tokenizer.from_pretrained(folder) if has_tokenizer else None
+    own = Tokenizer.from_pretrained(folder) if hub.has_tokenizer(folder) else None
     if own is None:
         same = data is None or 0 <= config.vocab_size - data.n_vocab <= _PADDING
     else:
@@ -177,6 +181,15 @@ def _seq_len(options: TrainOptions, config: GPT2Config, dataset: Dataset | None,
     if seq_len > longest:
         raise ValueError(f"{options.data} has {longest + 1:,} training tokens, too few for --seq-len {seq_len}")
     return seq_len
+
+
+def _steps(options: TrainOptions, dataset: Dataset | None, seq_len: int, batch_size: int) -> int | None:
+    steps: float | None = options.steps
+    if steps is None and dataset:
+        steps = (options.epochs or 1) * ((len(dataset.train) - 1) // seq_len) / batch_size
+    if steps and steps > _MOST_STEPS:
+        raise ValueError(f"a run may have up to {_MOST_STEPS:,} steps. Give fewer --steps or --epochs")
+    return math.ceil(steps) if steps else None
 
 
 def _batch_sizes(
@@ -206,12 +219,7 @@ def _batch_sizes(
 
 
 def _capacity(device: torch.device) -> int:
-    """Bytes of memory. For a CPU, the host's or its container's, whichever is less."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
-    return min(host, int(limit)) if limit.isdecimal() else host
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory.capacity()
 
 
 def _memory(options: TrainOptions, config: GPT2Config, tokens: int, device: torch.device, ranks: int) -> dict[str, int]:

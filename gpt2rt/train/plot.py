@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ Axis = Literal["step", "tokens", "seconds"]
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MOST_POINTS = 500
+_LARGEST = 1e39  # past fp32, and far from where an axis would overflow
 
 
 class Curves(NamedTuple):
@@ -25,10 +26,11 @@ def read_curves(run: Path, axis: Axis) -> Curves:
     """From a run's folder, or from its metrics file. Tokens and seconds add up over the steps."""
     path = run / METRICS if run.is_dir() else run
     train, val, x = [], [], 0.0
+    value: Any
     for record in read_log(path):
         for name in ("loss", axis, *(name for name in record if name.endswith("val_loss"))):
-            if not isinstance(record.get(name), int | float):
-                raise ValueError(f"{path}: step {record['step']} has no number for {name}")
+            if type(value := record.get(name)) not in (int, float) or not abs(value) < _LARGEST:
+                raise ValueError(f"{path}: step {record['step']} has no finite number for {name}")
         x = record["step"] if axis == "step" else x + record[axis]
         train.append((x, record["loss"]))
         val += [(at, record[name]) for at, name in ((0, "initial_val_loss"), (x, "val_loss")) if name in record]

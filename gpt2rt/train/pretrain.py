@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpt2rt import weights
 from gpt2rt.engine import live
 from gpt2rt.model import GPT2
-from gpt2rt.train import run
+from gpt2rt.tokenizer import Tokenizer
+from gpt2rt.train import checkpoints, run
 from gpt2rt.train.batches import Windows
 from gpt2rt.train.export import export, model_files
 from gpt2rt.train.loop import Task, Watcher, compute_dtype, derived_seed, fit
@@ -45,8 +48,9 @@ def pretrain(plan: Plan, world: World, watcher: Watcher | None = None) -> Record
         with world.together():
             if world.rank == 0:
                 stack.enter_context(run.claim(folder, plan.identity(), IDENTITY_DEFAULTS))
-        if world.largest(int((folder / run.MODEL / "config.json").exists())):  # it appears whole, and last of all
-            return run.last_record(folder)
+        if world.largest(int(any((folder / run.MODEL).glob("*")))):  # it appears whole, and last of all
+            with world.together():
+                return _finished(plan, folder) if world.rank == 0 else {}
         model, parallel = build_model(plan, world)
         if not len(held_out) and options.eval_every != 0 and world.rank == 0:
             warnings.warn(f"{options.data} has no held-out tokens, so there is no validation", stacklevel=2)
@@ -63,6 +67,23 @@ def pretrain(plan: Plan, world: World, watcher: Watcher | None = None) -> Record
             if world.rank == 0:
                 export(folder, folder / run.MODEL)
     return last
+
+
+def _finished(plan: Plan, folder: Path) -> Record:
+    """The last record of a run that has its model, provided that this still opens."""
+    model, steps = folder / run.MODEL, plan.options.steps
+    try:
+        weights.read(model)
+        if plan.tokenizer:
+            Tokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        saved = steps in checkpoints.saved_steps(folder / run.CHECKPOINTS)
+        advice = f". Remove {model}, and the same command writes it again" if saved else ""
+        raise ValueError(f"the run has finished, but its model is no longer whole ({error}){advice}") from None
+    if (last := run.last_record(folder)).get("step") == steps:
+        return last
+    warnings.warn(f"{folder / run.METRICS} has lost its last step, so the final loss is not known", stacklevel=3)
+    return {"step": steps}
 
 
 def build_model(plan: Plan, world: World) -> tuple[GPT2, Parallel]:

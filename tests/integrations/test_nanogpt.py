@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import gpt2rt
+from gpt2rt import hub
 from gpt2rt.integrations import nanogpt
 from tests.checkpoints import END_OF_TEXT
 from tests.tolerance import assert_close
@@ -91,7 +92,7 @@ def test_an_early_version_with_mask_buffers_the_tanh_gelu_and_an_untied_head(tmp
 def test_the_padding_rows_go_and_the_tokenizer_of_gpt2_comes(tmp_path, tiny_folder, monkeypatch):
     saved, asked = checkpoint(vocab_size=50304), []
     with monkeypatch.context() as patch:
-        patch.setattr(nanogpt.hub, "locate", lambda *request: asked.append(request) or tiny_folder)
+        patch.setattr(hub, "locate", lambda *request: asked.append(request) or tiny_folder)
         config = convert(tmp_path, saved)
     assert (config.vocab_size, config.eos_token_id, asked) == (50257, 50256, [("gpt2", "tokenizer")])
     assert (tmp_path / "out/merges.txt").read_bytes() == (tiny_folder / "merges.txt").read_bytes()
@@ -102,7 +103,7 @@ def test_without_a_network_the_model_is_still_saved(tmp_path, monkeypatch):
     def unreachable(*_):
         raise ConnectionError("the hub cannot be reached")
 
-    monkeypatch.setattr(nanogpt.hub, "locate", unreachable)
+    monkeypatch.setattr(hub, "locate", unreachable)
     with pytest.warns(UserWarning, match="without a tokenizer: the hub cannot be reached"):
         convert(tmp_path, checkpoint(vocab_size=50257))
     assert (tmp_path / "out/model.safetensors").is_file()
@@ -116,7 +117,23 @@ def test_the_command_takes_the_folder_and_a_tokenizer(tmp_path, tiny_folder, cli
     assert gpt2rt.Tokenizer.from_pretrained(tmp_path / "out").eot_token == END_OF_TEXT
 
     status, _, err = cli(*command)
-    assert status == 1 and "already holds a model" in err
+    assert status == 1 and "exists already" in err
+
+
+def test_a_named_tokenizer_decides_which_rows_are_padding_and_must_fit(tmp_path, tiny_folder):
+    with pytest.raises(ValueError, match=r"has 301 tokens.* only 65"):
+        convert(tmp_path, checkpoint(), tokenizer=tiny_folder)
+    config = convert(tmp_path, checkpoint(vocab_size=50304), tokenizer=tiny_folder)
+    assert (config.vocab_size, config.eos_token_id) == (END_OF_TEXT + 1, END_OF_TEXT)
+
+
+def test_a_full_disk_leaves_nothing_and_a_users_files_are_kept(tmp_path, small_disk):
+    torch.save(checkpoint(), tmp_path / "ckpt.pt")
+    with small_disk(2000), pytest.raises(OSError, match=r"could not write .*out.*File too large"):
+        nanogpt.convert(tmp_path, tmp_path / "out")
+    with pytest.raises(FileExistsError):
+        nanogpt.convert(tmp_path, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["ckpt.pt"]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +143,7 @@ def test_the_command_takes_the_folder_and_a_tokenizer(tmp_path, tiny_folder, cli
         (lambda saved: saved["model_args"].pop("n_head"), "model_args lack n_head"),
         (lambda saved: saved["model_args"].update(n_head=3), "multiple of n_head"),
         (lambda saved: saved["model_args"].update(n_layer="2"), "n_layer must be an integer"),
+        (lambda saved: saved["model_args"].update(n_layer=10**9), "n_layer must be between"),
         (lambda saved: saved["model_args"].update(rope=True), "changed nanoGPT.*rope"),
         (lambda saved: saved["model_args"].update(n_layer=1), r"holds h\.1\."),
         (lambda saved: saved["model_args"].update(block_size=32), r"wpe.weight has shape \(16, 8\)"),

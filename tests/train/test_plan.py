@@ -133,4 +133,4 @@ def test_flops_are_those_that_pytorch_counts(awkward_config):
         reference.GPT2(awkward_config)(ids, labels=ids).loss.backward()
     masked_half = 6 * awkward_config.n_layer * 32 * awkward_config.n_embd
     assert counter.get_total_flops() == 32 * (estimate.flops_per_token(awkward_config, 32) + masked_half)
-    assert estimate.parameters(PRESETS["gpt2"]) == 124_439_808
+    assert weights.parameters(PRESETS["gpt2"]) == 124_439_808

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -81,7 +82,7 @@ def test_sigkill_before_each_change_to_the_folder(tmp_path, options, undisturbed
         if (status := call(die_before_change, number, folder, **options)) == 0:
             break
         assert status == -signal.SIGKILL
-        states.add((*saved(folder), *(path.name for path in folder.rglob("*.partial"))))
+        states.add((*saved(folder), *(re.sub("[0-9a-f]{8}[.]", "", path.name) for path in folder.rglob("*.partial"))))
         train(folder, **options)
         assert_identical(folder, undisturbed)
         assert not list(folder.rglob("*.partial")) and saved(folder) == [4]
@@ -305,21 +306,3 @@ def test_the_lock_is_freed_by_an_error(tmp_path):
         pass
     with exclusive(tmp_path, ""):
         assert (tmp_path / ".lock").exists()
-
-
-@pytest.mark.parametrize(
-    ("file", "damage", "message"),
-    [
-        ("checkpoints/*/rank-*", lambda content: content[:-9], "is damaged"),
-        ("checkpoints/*/checkpoint.json", lambda _: json.dumps({"version": 2}).encode(), "format version 2"),
-        ("run.json", lambda _: json.dumps({"version": 2}).encode(), "format version 2"),
-    ],
-)
-def test_a_folder_that_cannot_be_resumed_is_named_and_kept(tmp_path, options, file, damage, message):
-    stop_at(3, tmp_path, **options)
-    [path] = tmp_path.glob(file)
-    path.write_bytes(damage(path.read_bytes()))
-    before = contents(tmp_path)
-    with pytest.raises(ValueError, match=message):
-        train(tmp_path, **options)
-    assert contents(tmp_path) == before

@@ -1,0 +1,51 @@
+"""Writing a folder so that it appears whole or not at all, even after a power cut."""
+
+import glob
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `out` if the block succeeds. Of several processes, the first to end wins."""
+    check_free(out)
+    target = out.resolve()
+    prefix = f".{target.name[:48]}."
+    scratch = target.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        publish(scratch, target)
+    except OSError as error:
+        check_free(out)
+        raise OSError(f"could not write {out}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    if len(target.name) < 48:  # a longer name shares its prefix with others
+        for abandoned in target.parent.glob(f"{glob.escape(prefix)}{'?' * 8}.partial"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+
+
+def check_free(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise FileExistsError(f"{out} exists already. Choose a new or empty folder")
+
+
+def publish(scratch: Path, target: Path) -> None:
+    """Rename a finished folder, once all of it is on the disk."""
+    for path in (*scratch.iterdir(), scratch):
+        sync(path)
+    scratch.rename(target)
+    sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
