@@ -1,26 +1,25 @@
 """Pre-train GPT-2 124M twice in bf16 from one start, on our step and on the compiled reference, and compare the losses.
 
-python benches/loss_curve.py SHARD... --out curves.json
+python -m benches.loss_curve SHARD... --out curves.json
 """
 
 import argparse
-import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from gpt2rt import GPT2, GPT2Config, reference
-from gpt2rt.bench import hardware
+from gpt2rt import GPT2, reference
+from gpt2rt.bench import Inputs, hardware, record
 from gpt2rt.data.shards import Tokens
 from gpt2rt.train.optimizers import StepOptions, decays
 from gpt2rt.train.step import make_step
 
-CONFIG = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 OPTIONS = StepOptions(dtype=torch.bfloat16)
 PEAK_RATE = 3e-4
-WINDOW = 25  # steps whose losses are averaged in the table
+WINDOW = 25  # steps whose losses are averaged
 TOLERANCE = 0.02  # relative, for each of those averages
 
 
@@ -40,7 +39,7 @@ def reference_step(model):
     compute = torch.compile(lambda ids, targets: model(ids, shift_labels=targets).loss, fullgraph=True, dynamic=False)
 
     def step(ids, targets, lr):
-        with torch.autocast("cuda", OPTIONS.dtype):
+        with torch.autocast(ids.device.type, OPTIONS.dtype):
             loss = compute(ids, targets)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, OPTIONS.clip)
@@ -63,32 +62,38 @@ def curve(step, windows):
     return [round(loss, 4) for loss in torch.stack(losses).tolist()]
 
 
+def compare(inputs, tokens, steps, batch):
+    config = replace(inputs.config, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    length = config.n_positions + 1
+    starts = np.random.default_rng(0).integers(len(tokens) - length, size=steps * batch)
+    rows = np.stack([tokens.read(start, length, config.vocab_size) for start in starts]).astype(np.int64)
+    windows = torch.from_numpy(rows).to(inputs.device).view(steps, batch, length)
+    torch.manual_seed(0)
+    with torch.device(inputs.device):
+        ours, theirs = GPT2(config).train(), reference.GPT2(config).train()
+    theirs.load_state_dict(ours.state_dict())
+
+    losses = {"gpt2rt": curve(our_step(ours), windows), "reference": curve(reference_step(theirs), windows)}
+    means = np.array([[np.mean(each[i : i + WINDOW]) for i in range(0, steps, WINDOW)] for each in losses.values()])
+    gap = float(np.abs(means[0] / means[1] - 1).max())
+    figures = {"tokens": len(tokens), "batch": [batch, length - 1], "window": WINDOW, "largest_gap": gap}
+    return record.heading(inputs) | figures | {"losses": losses}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shards", nargs="+", type=Path, help="token files, as from `gpt2rt prepare`")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
 
-    tokens, length = Tokens(arguments.shards), CONFIG.n_positions + 1
-    starts = np.random.default_rng(0).integers(len(tokens) - length, size=arguments.steps * arguments.batch_size)
-    rows = np.stack([tokens.read(start, length, CONFIG.vocab_size) for start in starts]).astype(np.int64)
-    windows = torch.from_numpy(rows).cuda().view(arguments.steps, -1, length)
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        ours, theirs = GPT2(CONFIG).train(), reference.GPT2(CONFIG).train()
-    theirs.load_state_dict(ours.state_dict())
-
-    curves = {"gpt2rt": curve(our_step(ours), windows), "reference": curve(reference_step(theirs), windows)}
-    record = {"machine": hardware.describe("cuda:0"), "tokens": len(tokens), "batch": list(windows[0, :, 1:].shape)}
-    arguments.out.write_text(json.dumps(record | curves) + "\n")
-    gaps = []
-    for first in range(0, arguments.steps, WINDOW):
-        mine, expected = (np.mean(losses[first : first + WINDOW]) for losses in curves.values())
-        gaps.append(mine / expected - 1)
-        print(f"from step {first + 1:4}: gpt2rt {mine:.4f}, reference {expected:.4f}, {gaps[-1]:+.2%}")
-    if not all(abs(gap) <= TOLERANCE for gap in gaps):
+    inputs = Inputs(device=hardware.select(arguments.device), random_weights=True)
+    report = compare(inputs, Tokens(arguments.shards), arguments.steps, arguments.batch_size)
+    record.write(arguments.out, report)
+    print(f"Means of {WINDOW} steps differ by at most {report['largest_gap']:.2%}")
+    if not report["largest_gap"] <= TOLERANCE:
         raise SystemExit(f"the curves are more than {TOLERANCE:.0%} apart")
 
 

@@ -52,6 +52,7 @@ class Inputs:
     def tensors(self) -> Mapping[str, np.ndarray]:
         if not self.random_weights:
             return dict(self._checkpoint.tensors)
+        weights.check_fits(self.config)
         generator, tensors = np.random.default_rng(0), {}
         for name, shape in weights.shapes(self.config).items():
             # At these scales attention is far from uniform, so that a fault in it changes the answers.

@@ -1,6 +1,5 @@
 """A whole training step: forward, backward, clipping and AdamW. On a GPU, in bf16 with fp32 master weights."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,7 +48,7 @@ def fitted(inputs: Inputs, batch: int, length: int, dropout: float = 0.0) -> "Tr
 
 def fitting_batch(config: GPT2Config, length: int, memory: int, batch: int = 32) -> int:
     """`batch`, halved until the three contenders, which are all alive at once, should fit in this many bytes."""
-    states = 3 * 16 * sum(math.prod(shape) for shape in weights.shapes(config).values())
+    states = 3 * 16 * weights.parameters(config)
     eager = 10 * config.vocab_size + 36 * config.n_layer * config.n_embd  # bytes a token: logits and activations
     row = 1.5 * eager * length  # a CUDA graph of ours keeps its own activations meanwhile
     while batch > 1 and states + batch * row > 0.85 * memory:

@@ -1,7 +1,5 @@
 import json
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,15 +8,7 @@ from gpt2rt import reference
 from gpt2rt.bench import Inputs, Mismatch, costs, decode, graphed, hardware, harness, train
 from gpt2rt.config import PRESETS
 
-
-@pytest.fixture(autouse=True)
-def hurry(monkeypatch):
-    monkeypatch.setattr(harness, "MIN_SAMPLE", 1e-9)
-    monkeypatch.setattr(harness, "SETTLE", 0)
-    monkeypatch.setattr(hardware, "limits", lambda device: hardware.Limits(1e10, 1e11))
-    if not torch.cuda.is_available():
-        for module in (harness, hardware):
-            monkeypatch.setattr(module, "gc", SimpleNamespace(collect=lambda: 0))
+pytestmark = pytest.mark.usefixtures("hurry")
 
 
 @pytest.fixture
@@ -67,16 +57,6 @@ def test_a_lost_gpu_ends_the_run_and_keeps_what_was_measured(cli, tiny_folder, t
     assert [(row["name"], row["ratio"]) for row in result["rows"]] == [("reference", 1)]
     assert status == 1
     assert "decode 8 x 32 + 32, as a kernel's fault ended the CUDA context" in err
-
-
-def test_a_file_of_workloads_runs_as_a_suite(cli, tiny_folder):
-    path = Path(__file__).parents[2] / "benches/bench_transformers.py"
-    status, out, _ = cli("bench", path, "--model", tiny_folder, "--device", "cpu", "--rounds", 1, "--json")
-    assert status == 0
-    assert [[row["name"] for row in result["rows"]] for result in json.loads(out)["results"]] == [
-        *[["transformers", "gpt2rt fp16"]] * 3,
-        ["transformers", "gpt2rt"],
-    ]
 
 
 @pytest.mark.parametrize(

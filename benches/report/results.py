@@ -1,0 +1,63 @@
+"""Reads benches/results. A result is named by its path there, without the suffix: "cpu/by-batch"."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2rt.bench import Row, record
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One workload of a stored report."""
+
+    workload: str
+    unit: str
+    rows: list[Row]
+
+    @property
+    def ours(self):
+        return [row for row in self.rows if row.name.startswith(("gpt2rt", "patched"))]
+
+    @property
+    def peer(self):
+        """The fastest of the others that passed its checks, if any did."""
+        others = [row for row in self.rows if row not in self.ours and not row.error]
+        return max(others, key=lambda row: row.rate, default=None)
+
+    def row(self, name):
+        return next((row for row in self.rows if row.name == name), None)
+
+
+@dataclass(frozen=True)
+class Results:
+    root: Path
+
+    def read(self, name):
+        """The stored object, or the list of a JSONL file's, or None if nothing is stored."""
+        for path in (self.root / f"{name}.json", self.root / f"{name}.jsonl"):
+            if not path.exists():
+                continue
+            text = path.read_text(encoding="utf-8")
+            try:
+                stored = json.loads(text) if path.suffix == ".json" else list(map(json.loads, text.splitlines()))
+            except ValueError as error:
+                raise ValueError(f"{path} is not valid JSON: {error}") from None
+            if isinstance(stored, dict) and stored.get("format", 1) > record.FORMAT:
+                raise ValueError(f"{path} has format {stored['format']}, and this checkout reads {record.FORMAT}")
+            return stored
+        return None
+
+    def names(self, pattern):
+        """Of the results that match a glob pattern, such as "tuning/*"."""
+        paths = sorted(self.root.glob(f"{pattern}.json"))
+        return [path.relative_to(self.root).with_suffix("").as_posix() for path in paths]
+
+    def contests(self, name, pattern=""):
+        """The workloads of a `gpt2rt bench` report whose names match a regular expression."""
+        return [
+            Contest(result["workload"], result["unit"], [Row(**row) for row in result["rows"]])
+            for result in (self.read(name) or {"results": []})["results"]
+            if re.search(pattern, result["workload"])
+        ]

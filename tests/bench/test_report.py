@@ -1,0 +1,121 @@
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from benches.report import cpu, pages, plan
+from benches.report.results import Results
+
+ROOT = Path(__file__).parents[2]
+STORED = Results(ROOT / "benches/results")
+MACHINE = {"cpu": "Abacus", "cores": 2, "gpu": None, "versions": {}, "commit": "0123abc"}
+
+
+def row(name, *samples, error=None):
+    median = sorted(samples)[len(samples) // 2] if samples else None
+    return {"name": name, "samples": samples, "median": median, "rate": median and 12 / median, "error": error}
+
+
+def report(*rows, workload="train 4 x 256"):
+    return {"format": 1, "machine": MACHINE, "results": [{"workload": workload, "unit": "tokens", "rows": rows}]}
+
+
+@pytest.fixture
+def results(tmp_path):
+    return Results(tmp_path / "results")
+
+
+def test_the_docs_show_what_the_stored_results_give():
+    assert pages.redraw(ROOT, STORED, write=False) == [], "run `make charts`"
+
+
+def test_stored_results_name_no_machines_files_and_each_timing_has_its_run():
+    for path in STORED.root.rglob("*.json*"):
+        assert not re.search(r"""[\s"']/\w+/""", path.read_text(encoding="utf-8")), path
+    assert set(STORED.names("?pu/*")) <= {f"cpu/{n}" for n in plan.ON_CPU} | {f"gpu/{n}" for n in plan.ON_GPU}
+
+
+def test_a_loss_is_shown_like_a_win_against_the_fastest_peer_and_a_failure_is_not_hidden(results):
+    peers = row("slow", 9, 9, 9), row("fast", 1, 2, 3), row("broken", error="Mismatch")
+    ours = row("gpt2rt fp32", 4, 4, 4), row("gpt2rt fp16", 1, 1, 1), row("gpt2rt int8", error="Mismatch")
+    plan.store(report(*peers, *ours), results.root / "cpu/reference.json")
+    table, caption = cpu.training(results)
+    assert table.splitlines()[2:] == [
+        "| train 4 x 256 | fast; broken: failed | 6.00 tokens/s | fp32 | 3.00 tokens/s | **0.500x** (0.250 to 0.750) |",
+        "| | | | fp16 | 12.0 tokens/s | **2.00x** (1.00 to 3.00) |",
+        "| | | | int8 | failed | |",
+    ]
+    assert caption == "<sub>Abacus, 2 cores: `cpu/reference` at 0123abc.</sub>"
+    plan.store(report(row("gpt2rt", 1)), results.root / "cpu/reference.json")
+    assert next(cpu.training(results)) == "| Work | Our speed |\n| --- | --: |\n| train 4 x 256 | 12.0 tokens/s |"
+
+
+def test_a_changed_result_or_an_edited_figure_makes_pages_and_charts_stale(results, tmp_path):
+    (tmp_path / "docs").mkdir()
+    readme, chart = tmp_path / "README.md", tmp_path / "docs/charts/headline.svg"
+    blocks = (f"<!-- drawn: speed.{name} -->\n<!-- /drawn -->\n" for name in ("headline_chart", "headline"))
+    readme.write_text("Before\n{}Between\n{}After\n".format(*blocks))
+
+    def store(seconds):
+        plan.store(report(row("peer", 3), row("gpt2rt", seconds)), results.root / "cpu/transformers-train.json")
+
+    store(4)
+    assert pages.redraw(tmp_path, results) == [readme, chart]
+    assert pages.redraw(tmp_path, results, write=False) == []
+    text = readme.read_text()
+    assert re.fullmatch(r"Before\n.*\(docs/charts/headline.svg\).*\nBetween\n.*\| 0.750x \|.*\nAfter\n", text, re.S)
+    assert "0.750x" in ElementTree.fromstring(chart.read_text()).itertext()
+
+    readme.write_text(text.replace("0.750x", "7.50x"))
+    assert pages.redraw(tmp_path, results, write=False) == [readme]
+    readme.write_text(text)
+    store(2)
+    assert pages.redraw(tmp_path, results, write=False) == [readme, chart]
+    assert readme.read_text() == text
+    readme.write_text("No blocks\n")
+    assert pages.redraw(tmp_path, results) == [chart]
+    assert not chart.exists()
+
+
+@pytest.mark.parametrize(
+    ("page", "stored", "cause"),
+    [
+        ("<!-- drawn: cpu.nothing -->\n<!-- /drawn -->\n", "{}", "the block cpu.nothing, which does not exist"),
+        ("<!-- drawn: cpu.kernels -->\nProse\n<!-- drawn: cpu.scoring -->\n<!-- /drawn -->\n", "{}", "its partner"),
+        ("<!-- drawn: cpu.kernels -->\n<!-- /drawn -->\n", '{"format": 1, "res', "kernels.json is not valid JSON"),
+        ("<!-- drawn: cpu.kernels -->\n<!-- /drawn -->\n", '{"format": 2}', "has format 2"),
+    ],
+)
+def test_a_bad_page_or_result_is_refused_and_nothing_is_written(results, tmp_path, page, stored, cause):
+    (results.root / "cpu").mkdir(parents=True)
+    (results.root / "cpu/kernels.json").write_text(stored)
+    (tmp_path / "README.md").write_text(page)
+    with pytest.raises(ValueError, match=cause):
+        pages.redraw(tmp_path, results)
+    assert (tmp_path / "README.md").read_text() == page
+
+
+def test_a_run_replaces_its_file_only_with_a_result(results, tmp_path, monkeypatch):
+    """Each run here copies its first argument to `--out`, if that is JSON, and exits with its second."""
+    (tmp_path / "copier.py").write_text(
+        "import shutil, sys\n"
+        "if sys.argv[1].endswith('.json'): shutil.copy(sys.argv[1], sys.argv[-1])\n"
+        "sys.exit(int(sys.argv[2]))\n"
+    )
+    failed = row("gpt2rt", error="Mismatch") | {"traceback": f"File {__file__}"}
+    (tmp_path / "new.json").write_text(json.dumps(report(failed)))
+    runs = {"good": "DATA/new.json 0", "partly": "DATA/new.json 1", "crashed": "none 1", "no-data": "DATA/lost.json 0"}
+    monkeypatch.setattr(plan, "ON_CPU", {name: f"copier {words}" for name, words in runs.items()})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for name in runs:
+        plan.store({"old": True}, results.root / f"cpu/{name}.json")
+
+    problems = plan.take(results, [], "cpu", tmp_path)
+    assert [problem.partition(":")[0] for problem in problems] == ["partly", "crashed"]
+    assert [name for name in runs if "old" in results.read(f"cpu/{name}")] == ["crashed", "no-data"]
+    assert results.contests("cpu/good")[0].rows[0].traceback is None
+    assert plan.take(results, ["no-data"], "cpu", None) == ["no-data: not taken, as it needs --data with lost.json"]
+    with pytest.raises(ValueError, match="no run 'fast' on a CPU"):
+        plan.take(results, ["fast"], "cpu", None)
