@@ -1,26 +1,49 @@
 """Small files: reading JSON with errors that name the file, and writing so that a crash never leaves half of one."""
 
+import errno
 import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MOST_JSON_BYTES = 2**28  # parsing takes ten times the file's size
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to. It replaces `path` if the block succeeds, and is removed if not."""
-    check_replaceable(path)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
+    with atomic_paths(path) as (scratch,):
         yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+
+
+@contextmanager
+def atomic_paths(*paths: Path) -> Iterator[list[Path]]:
+    """`atomic_path` for files of one folder that belong together: all are on the disk before any is replaced."""
+    for path in paths:
+        check_replaceable(path)
+    # The name is cut so that the scratch file's is never too long where the target's is not.
+    targets = {path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex[:8]}.tmp"): path for path in paths}
+    try:
+        yield list(targets)
+        for scratch in targets:
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
+        for scratch, path in targets.items():
+            scratch.replace(path)
+    except OSError as error:  # it names a scratch file or none, and the user knows only the target
+        if target := next((path for scratch, path in targets.items() if str(scratch) == str(error.filename)), None):
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        if error.filename is None and error.errno in _NO_ROOM:
+            raise OSError(error.errno, error.strerror, str(paths[0].parent if paths[1:] else paths[0])) from None
+        raise
     finally:
-        scratch.unlink(missing_ok=True)
+        for scratch in targets:
+            with suppress(OSError):  # a read-only disk refuses even if there is no such file
+                scratch.unlink()
 
 
 def check_replaceable(path: Path) -> None:
@@ -34,10 +57,12 @@ def check_replaceable(path: Path) -> None:
         raise OSError(f"cannot write {path}: it must be a regular file, not a device or a pipe")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, **options: Any) -> dict[str, Any]:
     """The object in a JSON file, which may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    if (size := path.stat().st_size) > _MOST_JSON_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, and a JSON file may have {_MOST_JSON_BYTES:,}")
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), **options)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

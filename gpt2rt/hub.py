@@ -67,6 +67,11 @@ def locate(name_or_folder: str | os.PathLike[str], kind: Kind) -> Path:
     return _download(repository, kind)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    """Whether a model's folder is meant to hold one. Half of one counts, so that loading it names what is missing."""
+    return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "merges.txt"))
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold a folder's weights, whether or not every shard is there. Empty if it has none."""
     path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
@@ -109,7 +114,7 @@ def _cached(repository: str) -> Path | None:
     root = _cache_folder() / f"models--{repository.replace('/', '--')}"
     try:
         return root / "snapshots" / (root / "refs" / "main").read_text().strip()
-    except OSError:
+    except (OSError, ValueError):  # missing, or not text
         return None
 
 

@@ -75,11 +75,24 @@ def load_pickle(path: Path) -> Any:
     import torch
 
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+        if zipped := is_zipfile(path):
+            _check_archive(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except UnpicklingError as error:
         raise ValueError(f"{path} is damaged, or holds more than tensors and so is not safe to open") from error
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"{path} is truncated, damaged or not a PyTorch file ({type(error).__name__})") from error
+
+
+def _check_archive(path: Path) -> None:
+    """PyTorch writes a checksum of each tensor, unless told to write 0, and never compares it."""
+    from zipfile import ZipFile
+
+    with ZipFile(path) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as member:
+                while entry.CRC and member.read(1 << 20):  # the last read compares
+                    pass
 
 
 def _open_pickle(path: Path) -> dict[str, Stored]:
@@ -89,8 +102,11 @@ def _open_pickle(path: Path) -> dict[str, Stored]:
     if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
     floats = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-    return {
-        str(name): Stored(path, tuple(t.shape), str(t.dtype), partial(as_array, t) if t.dtype in floats else None)
-        for name, t in state.items()
-        if isinstance(t, torch.Tensor)
-    }
+
+    def stored(tensor: torch.Tensor) -> Stored:
+        if tensor.is_meta or tensor.layout != torch.strided:
+            return Stored(path, tuple(tensor.shape), "a meta tensor" if tensor.is_meta else "sparse", None)
+        load = partial(as_array, tensor) if tensor.dtype in floats else None
+        return Stored(path, tuple(tensor.shape), str(tensor.dtype), load)
+
+    return {str(name): stored(tensor) for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}

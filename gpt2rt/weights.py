@@ -4,6 +4,7 @@ In memory, tensors have transformers' names without a prefix, every matrix is [o
 only if the head is untied. On disk they are as transformers has them, with the blocks' matrices [in, out].
 """
 
+import math
 import os
 import re
 import warnings
@@ -16,14 +17,15 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from gpt2rt import hub
+from gpt2rt import hub, memory
 from gpt2rt.config import GPT2Config
-from gpt2rt.files import atomic_path
+from gpt2rt.files import atomic_paths
 from gpt2rt.tensorfiles import Stored, as_array, open_tensors
 
 _WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module|transformer)\.")  # torch.compile, DDP, transformers
 _MASK_BUFFER = re.compile(r"h\.\d+\.attn\.(?:bias|masked_bias)")
 _OWN_PARTS = ("wte.", "wpe.", "h.", "ln_f.", "lm_head.")
+_BLOCK_VALUES = 2**18
 
 
 class Checkpoint(NamedTuple):
@@ -56,8 +58,18 @@ def shapes(config: GPT2Config) -> dict[str, tuple[int, ...]]:
     return result
 
 
+def parameters(config: GPT2Config) -> int:
+    return sum(map(math.prod, shapes(config).values()))
+
+
+def check_fits(config: GPT2Config) -> None:
+    """Refuse a model whose fp32 weights alone are larger than the host's memory."""
+    count = parameters(config)
+    memory.require(4 * count, f"the model's {count:,} parameters")
+
+
 def read(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
-    """Open a checkpoint, and check the name, shape and type of every tensor in it."""
+    """Open a checkpoint, and check the name, shape and type of every tensor in it. Values are checked when read."""
     folder = hub.locate(name_or_folder, "model")
     config = GPT2Config.from_file(folder / "config.json")
     files = tuple(hub.weight_files(folder))
@@ -93,7 +105,7 @@ def write(folder: str | os.PathLike[str], config: GPT2Config, tensors: Mapping[s
         arrays[key] = np.ascontiguousarray(array.T if _is_conv1d(name, shape) else array)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with atomic_path(folder / "config.json") as config_file, atomic_path(folder / "model.safetensors") as weights_file:
+    with atomic_paths(folder / "config.json", folder / "model.safetensors") as (config_file, weights_file):
         config_file.write_text(config.to_json())
         try:
             save_file(arrays, weights_file, metadata={"format": "pt"})
@@ -108,9 +120,12 @@ class _Tensors(Mapping[str, np.ndarray]):
         self._stored, self._flipped = stored, flipped
 
     def __getitem__(self, name: str) -> np.ndarray:
-        load = self._stored[name].load
-        assert load is not None  # `_check` saw to it
-        return load().T if name in self._flipped else load()
+        tensor = self._stored[name]
+        assert tensor.load is not None  # `_check` saw to it
+        array = tensor.load()
+        if not _is_finite(array):
+            raise ValueError(f"{tensor.file}: {name} holds NaN or infinity: the file is damaged, or training diverged")
+        return array.T if name in self._flipped else array
 
     def __contains__(self, name: object) -> bool:
         return name in self._stored
@@ -120,6 +135,12 @@ class _Tensors(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._stored)
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    """Block by block, so that nothing of the array's size is allocated."""
+    rows = max(_BLOCK_VALUES * len(array) // array.size, 1)
+    return all(np.isfinite(array[start : start + rows]).all() for start in range(0, len(array), rows))
 
 
 def _is_conv1d(name: str, shape: tuple[int, ...]) -> bool:
@@ -139,7 +160,10 @@ def _gather(files: tuple[Path, ...]) -> dict[str, Stored]:
 
 
 def _equal(a: Stored, b: Stored) -> bool:
-    return a.load is not None and b.load is not None and np.array_equal(a.load(), b.load())
+    if a.load is None or b.load is None:
+        return False
+    x, y = a.load(), b.load()
+    return np.array_equal(x, y) or np.array_equal(x, y, equal_nan=True)  # the second is slow, and seldom reached
 
 
 def _check(folder: Path, stored: dict[str, Stored], expected: dict[str, tuple[int, ...]]) -> None:

@@ -1,6 +1,8 @@
 """Settings and fixtures for the whole suite. tests/checkpoints.py makes the tiny models."""
 
 import os
+import resource
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -87,6 +89,22 @@ def awkward_folder(tmp_path_factory):
 @pytest.fixture(scope="session", params=["tiny", "awkward"])
 def any_folder(request):
     return request.getfixturevalue(f"{request.param}_folder")
+
+
+@pytest.fixture
+def small_disk():
+    """Inside `with small_disk(size):`, a write that would take a file past that many bytes fails."""
+
+    @contextmanager
+    def limit(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limit
 
 
 @pytest.fixture

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.utils.serialization import config as serialization
 
 from gpt2rt import weights
 from tests.checkpoints import AWKWARD, TINY, make_checkpoint, random_tensors
@@ -149,6 +150,38 @@ def test_a_file_cut_anywhere_is_refused(folder, state, file):
     check()
 
 
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_flipped_bit_is_refused_or_harmless(folder, state, file):
+    """In a safetensors file's header, and anywhere in a PyTorch archive: only that has checksums."""
+    (torch.save if file.endswith("bin") else save_file)(state, folder / file)
+    data = (folder / file).read_bytes()
+    end = len(data) if file.endswith("bin") else 8 + int.from_bytes(data[:8], "little")
+
+    @settings(max_examples=20)
+    @given(st.integers(0, end - 1) | st.integers(end - 2000, end - 1), st.integers(0, 7))
+    def check(place, bit):
+        (folder / file).write_bytes(data[:place] + bytes([data[place] ^ 1 << bit]) + data[place + 1 :])
+        try:
+            assert_holds(folder)
+        except ValueError as error:
+            assert str(folder) in str(error)
+
+    check()
+
+
+def test_a_pickle_without_checksums_is_read(folder, state):
+    with serialization.patch({"save.compute_crc32": False}):
+        torch.save(state, folder / "pytorch_model.bin")
+    assert_holds(folder)
+
+
+@pytest.mark.parametrize(("change", "cause"), [(lambda t: t.to("meta"), "a meta tensor"), (Tensor.to_sparse, "sparse")])
+def test_a_tensor_without_plain_values_is_named(folder, state, change, cause):
+    torch.save(state | {"transformer.ln_f.bias": change(torch.ones(64))}, folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=f"ln_f.bias is {cause}"):
+        weights.read(folder)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -203,17 +236,12 @@ def test_a_checkpoint_can_be_saved_over_the_file_that_it_maps(folder):
     assert np.array_equal(checkpoint.tensors["wte.weight"], EXPECTED["wte.weight"])
 
 
-def test_a_failed_save_leaves_the_folder_as_it_was(folder, monkeypatch):
-    def fill_the_disk(arrays, path, metadata):
-        path.write_bytes(b"half")
-        raise SafetensorError("No space left on device")
-
+def test_a_failed_save_leaves_the_folder_as_it_was(folder, small_disk):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     with pytest.raises(ValueError, match=r"disagree about lm_head\.weight"):
         weights.write(folder, replace(TINY, tie_word_embeddings=False), EXPECTED)
     with pytest.raises(ValueError, match=r"wte\.weight has shape \(301, 64\)"):
         weights.write(folder, replace(TINY, vocab_size=302), EXPECTED)
-    monkeypatch.setattr(weights, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="No space left"):
+    with pytest.raises(OSError, match=r"model\.safetensors.*too large"), small_disk(100_000):
         make_checkpoint(folder, AWKWARD)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before

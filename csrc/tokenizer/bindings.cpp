@@ -165,7 +165,7 @@ class PyTokenizer {
   }
 
   std::vector<TokenId> merge_bytes(std::string_view bytes) const {
-    if (bytes.size() > kMaxPieceBytes) throw py::value_error("a piece has at most 1 GiB");
+    if (bytes.size() > kMaxPieceBytes) throw py::value_error("a piece has at most 64 MiB");
     std::vector<TokenId> ids(bytes.size());
     ids.resize(merge(vocabulary(), bytes, ids.data()) - ids.data());
     return ids;

@@ -95,7 +95,7 @@ void split_blocks(std::string_view text, Pieces& pieces) {
       at += std::bit_width(ends) - 1;
     } else {
       const size_t size = first_piece_size(text.substr(at));
-      if (size > kMaxPieceBytes) throw std::length_error("the text has an unbroken run of more than 1 GiB");
+      if (size > kMaxPieceBytes) throw std::length_error("the text has an unbroken run of more than 64 MiB");
       pieces.bounds[++count] = at += size;
     }
   }

@@ -13,7 +13,8 @@
 
 namespace gpt2rt::bpe {
 
-inline constexpr size_t kMaxPieceBytes = size_t{1} << 30;
+// Merging a piece takes up to 40 times its size in memory, and cannot be interrupted.
+inline constexpr size_t kMaxPieceBytes = size_t{1} << 26;
 
 // The size of the first piece of a text that is not empty. This is the rule, one character at a time.
 size_t first_piece_size(std::string_view text);

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from gpt2rt import _cpu
+from gpt2rt import _cpu, memory
 from gpt2rt.config import GPT2Config
 from gpt2rt.files import atomic_path
 
@@ -39,6 +39,7 @@ def load(source: Source, size: int, pack: Callable[[mmap.mmap], None]) -> mmap.m
     entry = _entry(source)
     if entry and (cached := _read(*entry, size)) is not None:
         return cached
+    memory.require(size, f"the model's weights in {source.weights}")
     try:
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError:

@@ -23,6 +23,7 @@ Specials = Literal["all"] | Collection[str]
 DEFAULT_THREADS = 8  # at most: each has 12 MiB of caches, and memory bandwidth leaves little to gain from more
 _SHORT_TEXT = 1 << 16  # characters; so little is never shared among threads
 _TRAINING_BATCH = 1 << 23  # characters handed to the trainer at once
+_PICKLE_VERSION = 1
 
 
 class Tokenizer:
@@ -47,11 +48,12 @@ class Tokenizer:
         folder = hub.locate(name_or_folder, "tokenizer")
         definition = formats.read(folder)
         has_json = (folder / "tokenizer.json").is_file()
-        source = folder / "tokenizer.json" if has_json else f"{folder / 'vocab.json'} and merges.txt"
+        path = folder / ("tokenizer.json" if has_json else "vocab.json")
         try:
             tokenizer = cls(definition, os.fspath(name_or_folder))
         except ValueError as error:
-            raise ValueError(f"{source}: {error}") from None
+            raise ValueError(f"{path}{'' if has_json else ' and merges.txt'}: {error}") from None
+        formats.check_no_token_is_repeated(path, definition, tokenizer.n_vocab)
         if not has_json:
             formats.check_merges_are_whole(folder / "merges.txt", definition, tokenizer._core.unreachable_tokens())
         return tokenizer
@@ -103,8 +105,18 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"<Tokenizer {self.name!r}, {self.n_vocab:,} tokens>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._definition(), self.name)
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A pickle may be stored, so it names only this class, and holds plain data with a version."""
+        definition = self._definition()
+        state = vars(definition) | {"added": [vars(token) for token in definition.added]}
+        return _PICKLE_VERSION, self.name, state
+
+    def __setstate__(self, pickled: tuple[Any, ...]) -> None:
+        if pickled[0] != _PICKLE_VERSION:
+            raise ValueError(f"this tokenizer was pickled by a later gpt2rt, in format {pickled[0]}")
+        _, name, state = pickled
+        definition = Definition(**state | {"added": [AddedToken(**token) for token in state["added"]]})
+        Tokenizer.__init__(self, definition, name)
 
     # Encoding
 

@@ -2,12 +2,13 @@
 
 import json
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from gpt2rt.files import atomic_path, read_json
+from gpt2rt.files import atomic_paths, read_json
 from gpt2rt.textfiles import open_text
 
 END_OF_TEXT = "<|endoftext|>"
@@ -103,6 +104,22 @@ def check_merges_are_whole(path: Path, definition: Definition, unreachable: list
     warnings.warn(f"{path} may be truncated: {cause}", stacklevel=3)
 
 
+def check_no_token_is_repeated(path: Path, definition: Definition, n_vocab: int) -> None:
+    """JSON keeps the last id of a token that is listed twice. That leaves a gap, and only then is it read again."""
+    vocab = definition.vocab
+    if n_vocab == len(vocab) + sum(token.content not in vocab for token in definition.added):
+        return
+    repeated: list[str] = []
+
+    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        repeated.extend(key for key, times in Counter(key for key, _ in pairs).items() if times > 1)
+        return dict(pairs)
+
+    read_json(path, object_pairs_hook=note_repeats)
+    if repeated:
+        raise ValueError(f"{path} is damaged: it lists {repeated[0]!r:.60} twice")
+
+
 def write(folder: Path, definition: Definition) -> None:
     """Write both formats. Merges are strings, which every version of the tokenizers library reads."""
     added = [vars(token) | {"single_word": False} for token in sorted(definition.added, key=lambda token: token.id)]
@@ -131,8 +148,8 @@ def write(folder: Path, definition: Definition) -> None:
         "tokenizer.json": json.dumps(whole, ensure_ascii=False),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        with atomic_path(folder / name) as scratch:
+    with atomic_paths(*(folder / name for name in texts)) as scratches:
+        for scratch, text in zip(scratches, texts.values(), strict=True):
             scratch.write_bytes(f"{text}\n".encode())
     for name in ("added_tokens.json", "special_tokens_map.json"):  # of the tokenizer that this one replaces
         (folder / name).unlink(missing_ok=True)

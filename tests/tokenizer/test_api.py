@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import itertools
 import pickle
 import subprocess
@@ -162,6 +163,22 @@ def test_pickle_and_copy(learned):
     for clone in (pickle.loads(pickle.dumps(learned)), copy.deepcopy(learned)):
         assert (clone.fingerprint, clone.eot_token, clone.name) == (learned.fingerprint, learned.eot_token, "trained")
         assert clone.encode_ordinary("".join(FRAGMENTS)) == learned.encode_ordinary("".join(FRAGMENTS))
+
+
+def test_a_stored_pickle_names_only_the_public_class_and_has_a_version(learned):
+    class OnlyTheClass(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert (module, name) == ("gpt2rt.tokenizer", "Tokenizer")
+            return Tokenizer
+
+    assert OnlyTheClass(io.BytesIO(pickle.dumps(learned))).load().fingerprint == learned.fingerprint
+    with pytest.raises(ValueError, match="later gpt2rt, in format 2"):
+        Tokenizer.__new__(Tokenizer).__setstate__((2,))
+
+
+def test_a_run_past_the_limit_is_refused(learned):
+    with pytest.raises(ValueError, match="unbroken run of more than 64 MiB"):
+        learned.encode_ordinary(b"a" * (2**26 + 1), num_threads=1)
 
 
 def test_the_fingerprint_never_changes(tiny_folder):

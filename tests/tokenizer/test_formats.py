@@ -118,6 +118,23 @@ def test_added_tokens_as_older_transformers_saved_them(pair):
         tokenizer.decode([303])
 
 
+def test_a_full_disk_leaves_all_of_an_older_tokenizer(pair, learned, tmp_path_factory, small_disk):
+    learned.save_pretrained(roomy := tmp_path_factory.mktemp("roomy"))
+    before = {path.name: path.read_bytes() for path in pair.iterdir()}
+    with pytest.raises(OSError, match="too large"), small_disk((roomy / "vocab.json").stat().st_size):
+        learned.save_pretrained(pair)
+    assert {path.name: path.read_bytes() for path in pair.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["vocab.json", "tokenizer.json"])
+def test_a_token_listed_twice_is_refused(whole, name):
+    (whole / name).write_bytes((whole / name).read_bytes().replace(b'"Y":', b'"X":'))
+    if name == "vocab.json":
+        (whole / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match=f"{name} is damaged: it lists 'X' twice"):
+        Tokenizer.from_pretrained(whole)
+
+
 def test_saving_replaces_all_of_an_older_tokenizer(pair, learned):
     (pair / "added_tokens.json").write_text('{"<pad>": 301}')
     learned.save_pretrained(pair)

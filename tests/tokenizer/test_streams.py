@@ -15,7 +15,7 @@ def _small_blocks(monkeypatch):
 
 
 def ids_by_blocks(tokenizer, text):
-    blocks = list(streams.text_blocks(io.StringIO(text, newline=""), tokenizer))
+    blocks = list(streams.text_blocks(io.StringIO(text, newline=""), "text", tokenizer))
     return [id for block in blocks for id in tokenizer.encode(block, allowed_special="all")], len(blocks)
 
 
@@ -36,3 +36,14 @@ def test_no_cut_divides_an_added_token(learned, token):
 def test_no_cut_divides_an_id(form):
     ids = list(range(0, 50_000, 321))
     assert [id for block in streams.id_blocks(io.StringIO(form(ids)), "ids") for id in block] == ids
+
+
+def test_input_with_nowhere_to_cut_is_read_no_further_than_the_limit(learned, monkeypatch):
+    monkeypatch.setattr(streams, "_LONGEST_BLOCK", 100)
+    assert ids_by_blocks(learned, "7" * 100)[0] == learned.encode("7" * 100)
+    file = io.StringIO("7" * 1000)
+    with pytest.raises(ValueError, match="pipe has over 100 characters with no break"):
+        list(streams.text_blocks(file, "pipe", learned))
+    with pytest.raises(ValueError, match="pipe does not hold token ids"):
+        list(streams.id_blocks(file, "pipe"))
+    assert file.tell() < 250
