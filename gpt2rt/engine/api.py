@@ -10,11 +10,11 @@ from gpt2rt import hub
 from gpt2rt.config import GPT2Config
 from gpt2rt.engine import devices, options, scheduler
 from gpt2rt.engine.draft import Draft, Rules, pieces
-from gpt2rt.engine.inputs import Encoder, Ids, Prompt, as_list, as_prompts
-from gpt2rt.engine.prefixes import Job
+from gpt2rt.engine.inputs import Encoder, Prompt, as_list, as_prompts
 from gpt2rt.engine.results import NOT_FINITE, Completion, Score
 from gpt2rt.engine.runner import Runner
 from gpt2rt.engine.slots import SlotPool
+from gpt2rt.engine.windows import window_ends, window_jobs
 from gpt2rt.weights import read
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Options(TypedDict, total=False):
     n: int
     repetition_penalty: float
     stop_tokens: Iterable[int]
-    parse_special: bool
+    allow_special: bool
 
 
 class _Call(NamedTuple):
@@ -58,7 +58,7 @@ class Engine:
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        name_or_folder: str | os.PathLike[str],
         device: str = "auto",
         weights: str = "fp16",
         threads: int | None = None,
@@ -75,10 +75,10 @@ class Engine:
         build = devices.choose_runner(device, weights, threads, backend)
         if cache_bytes is not None:
             options.integer(cache_bytes, "cache_bytes", 1)
-        config, tensors, folder, files = read(name)
-        has_tokenizer = any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json", "merges.txt"))
-        if not has_tokenizer and name in hub.OFFICIAL and not os.path.isdir(name):  # noqa: PTH112
-            folder, has_tokenizer = hub.locate(name, "tokenizer"), True  # transformers had cached the weights alone
+        config, tensors, folder, files = read(name_or_folder)
+        has_tokenizer = hub.has_tokenizer(folder)
+        if not has_tokenizer and name_or_folder in hub.OFFICIAL and not os.path.isdir(name_or_folder):  # noqa: PTH112
+            folder, has_tokenizer = hub.locate(name_or_folder, "tokenizer"), True  # only the weights were cached
         tokenizer = Tokenizer.from_pretrained(folder) if has_tokenizer else None
         return cls(build(config, tensors, files), tokenizer, cache_bytes=cache_bytes)
 
@@ -99,14 +99,15 @@ class Engine:
         n: int = 1,
         repetition_penalty: float = 1.0,
         stop_tokens: Iterable[int] = (),
-        parse_special: bool = False,
+        allow_special: bool = False,
         progress: Progress | None = None,
     ) -> list[Completion]:
         """Continue each prompt (a string or token ids) `n` times. The results are in the prompts' order.
 
         Temperature 0 is greedy. `seed` and `max_new_tokens` are one integer for all prompts or one for each.
-        `<|endoftext|>` in a prompt is plain text unless `parse_special` is set. `progress` counts completions.
+        `<|endoftext|>` in a prompt is plain text unless `allow_special` is set. `progress` counts completions.
         """
+        options.callback(progress, "progress")
         call = self._plan(
             as_prompts(prompts),
             max_new_tokens,
@@ -119,7 +120,7 @@ class Engine:
             n=n,
             repetition_penalty=repetition_penalty,
             stop_tokens=stop_tokens,
-            parse_special=parse_special,
+            allow_special=allow_special,
         )
         results: list[Any] = [None] * call.total
         done = 0
@@ -155,7 +156,7 @@ class Engine:
         pairs: Iterable[tuple[Prompt, Prompt]],
         *,
         stride: int | None = None,
-        parse_special: bool = False,
+        allow_special: bool = False,
         progress: Progress | None = None,
     ) -> list[Score]:
         """The log-probability of each (context, continuation), given as strings or token ids.
@@ -167,19 +168,20 @@ class Engine:
         stride = max(window // 2, 1) if stride is None else options.integer(stride, "stride", 1)
         if stride > window:
             raise ValueError(f"stride is {stride}, which would skip tokens: the model's context is {window}")
-        parse_special = options.flag(parse_special, "parse_special")
+        allow_special = options.flag(allow_special, "allow_special")
+        options.callback(progress, "progress")
         pairs = as_list(pairs, "pairs")
-        texts = [self._encoder.pair(pair, f"pair {index}", parse_special) for index, pair in enumerate(pairs)]
+        texts = [self._encoder.pair(pair, f"pair {index}", allow_special) for index, pair in enumerate(pairs)]
         scores = [Score(0.0, True, ids[split:].tolist()) for ids, split in texts]
         order = sorted((i for i, score in enumerate(scores) if score.token_ids), key=texts.__getitem__, reverse=True)
         if not order:
             return scores
 
         done, total = 0, sum(len(score.token_ids) for score in scores)
-        count = sum(len(_window_ends(*texts[i], window, stride)) for i in order)
+        count = sum(len(window_ends(*texts[i], window, stride)) for i in order)
         slots = min(count, math.ceil(2 * runner.max_prefill * count / total))  # long continuations fill calls alone
         length = min(max(len(texts[i][0]) for i in order) - 1, window)
-        jobs = ((scores[i], job) for i in order for job in _windows(*texts[i], window, stride))
+        jobs = ((scores[i], job) for i in order for job in window_jobs(*texts[i], window, stride))
         with self._pool.lock, closing(scheduler.score(self._pool, jobs, slots, length)) as batches:
             for batch in batches:
                 for score, (logprobs, best) in batch:
@@ -208,7 +210,7 @@ class Engine:
         n: Any = 1,
         repetition_penalty: Any = 1.0,
         stop_tokens: Any = (),
-        parse_special: Any = False,
+        allow_special: Any = False,
         **unknown: Any,
     ) -> _Call:
         """Check everything, so that no request fails after others have been worked on."""
@@ -226,10 +228,10 @@ class Engine:
             ends.add(encoder.eos)
         rules = Rules(sampling, stop, frozenset(ends), encoder.eos, config.n_positions, self.tokenizer)
 
-        n, parse_special = options.integer(n, "n", 1), options.flag(parse_special, "parse_special")
+        n, allow_special = options.samples(n, "n"), options.flag(allow_special, "allow_special")
         limit_of = options.integer_each(max_new_tokens, "max_new_tokens", len(prompts), 0)
         seed_of = None if seed is None else options.integer_each(seed, "seed", len(prompts))
-        queue = [(encoder.prompt(prompt, f"prompt {i}", parse_special), i) for i, prompt in enumerate(prompts)]
+        queue = [(encoder.prompt(prompt, f"prompt {i}", allow_special), i) for i, prompt in enumerate(prompts)]
         longest = max((len(ids) + limit_of(i) for ids, i in queue), default=0)
         length = max(min(longest, config.n_positions) - 1, 1)  # a sequence's last token is never cached
         self._pool.capacity(length)
@@ -243,17 +245,3 @@ class Engine:
                     yield Draft(i * n + sample, ids, limit_of(i), seed, rules)
 
         return _Call(drafts(), len(prompts) * n, length)
-
-
-def _window_ends(ids: Ids, split: int, window: int, stride: int) -> range:
-    """Where each window that scores ids[split:] ends. The last may reach past the text."""
-    first = min(max(window + 1, split + stride), len(ids))
-    return range(first, len(ids) + stride, stride)
-
-
-def _windows(ids: Ids, split: int, window: int, stride: int) -> Iterator[Job]:
-    """Each window reads as many tokens as the model can, and scores those that no earlier one has."""
-    for end in _window_ends(ids, split, window, stride):
-        end = min(end, len(ids))
-        yield Job(ids[max(end - 1 - window, 0) : end - 1], ids[split:end])
-        split = end

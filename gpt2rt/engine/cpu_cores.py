@@ -1,5 +1,6 @@
 """How many cores this process may really use, which in a container is far fewer than the machine has."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -16,10 +17,20 @@ def available(root: Path = Path("/")) -> float:
 
 def default_threads(root: Path = Path("/")) -> int:
     """One for each physical core within the quota, and no more than OMP_NUM_THREADS, which job launchers set."""
-    limits = [math.ceil(available(root)), _physical_cores(root), _MOST_BY_DEFAULT]
+    limits = [_useful(root), _physical_cores(root)]
     with suppress(ValueError):
         limits.append(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]))
     return min(limit for limit in limits if limit > 0)
+
+
+@functools.cache  # it is asked at every call of a live model
+def at_most(threads: int) -> int:
+    """As many of these threads as the quota lets run and a step can use."""
+    return min(threads, _useful(Path("/")))
+
+
+def _useful(root: Path) -> int:
+    return min(math.ceil(available(root)), _MOST_BY_DEFAULT)
 
 
 def _processors() -> set[int]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,6 @@ from gpt2rt.engine.runner import Runner
 Build = Callable[[GPT2Config, Mapping[str, Any], Sequence[Path]], Runner]  # from a checkpoint's tensors and files
 
 _WEIGHTS = ("fp32", "fp16", "bf16", "int8")
-_BACKENDS = ("auto", "triton", "torch")
 _DEFAULT_CACHE_BYTES = 2**30
 
 
@@ -22,15 +22,17 @@ def choose_runner(device: Any, weights: str, threads: int | None = None, backend
     """Check the options, before any model is fetched or read, and return what builds the runner."""
     if weights not in _WEIGHTS:
         raise ValueError(f"weights must be one of {', '.join(_WEIGHTS)}, not {weights!r}")
-    if backend not in _BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
+    if backend != "auto":  # either of the others needs PyTorch anyway
+        from gpt2rt.backend import check_backend
+
+        check_backend(backend)
     if threads is not None:
         threads = integer(threads, "threads", 1)
     name = str(device)
     if name == "auto":
         name = "cuda" if weights != "int8" and gpu_present() else "cpu"
 
-    if name.partition(":")[0] == "cpu" and backend == "auto":
+    if re.fullmatch(r"cpu(:\d+)?", name) and backend == "auto":
         if weights == "bf16":
             raise ValueError("bf16 weights need a GPU: on a CPU, use fp32, fp16 or int8")
         return functools.partial(_build_cpu, weights=weights, threads=threads)

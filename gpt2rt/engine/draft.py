@@ -69,8 +69,8 @@ class Draft:
         """How many bytes of the text are final: not those that may yet turn out to start a stop string."""
         if not self.remaining:
             return len(self.text)
-        held = (size for stop in self.rules.stop for size in range(len(stop)) if self.text.endswith(stop[:size]))
-        return len(self.text) - max(held, default=0)
+        starts = (stop[:size] for stop in self.rules.stop for size in range(min(len(stop), len(self.text) + 1)))
+        return len(self.text) - max((len(start) for start in starts if self.text.endswith(start)), default=0)
 
     def completion(self) -> Completion:
         reason = self._stopped or ("length" if len(self.tokens) == self.max_new_tokens else "context")

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 Prompt: TypeAlias = str | Sequence[int]
 Ids: TypeAlias = "array[int]"  # of type "I": a ninth of a list's memory, and it sorts and slices like one
 
+# A prompt that is longer than both of these allow is refused without being tokenized.
+_ALWAYS_COUNTED = 2**20  # characters
+_LONGEST_TOKEN = 256  # characters; twice GPT-2's
+
 
 def common_prefix(a: Ids, b: Ids) -> int:
     length = min(len(a), len(b))
@@ -55,12 +59,12 @@ class Encoder:
         self.eos = self._first_known(config.eos_token_id, end_of_text)
         self.bos = self._first_known(config.bos_token_id, self.eos)
 
-    def ids(self, value: Any, name: str, parse_special: bool = False) -> Ids:
+    def ids(self, value: Any, name: str, allow_special: bool = False) -> Ids:
         if isinstance(value, str):
             if self.tokenizer is None:
                 raise ValueError(f"{name} is text, but this model came with no tokenizer: pass token ids")
             encoder = self.tokenizer
-            value = encoder.encode(value, allowed_special="all") if parse_special else encoder.encode_ordinary(value)
+            value = encoder.encode(value, allowed_special="all") if allow_special else encoder.encode_ordinary(value)
         elif not isinstance(value, list):
             try:
                 value = as_list(value, name)
@@ -78,24 +82,27 @@ class Encoder:
         stray = next(token for token in value if not 0 <= token < size)
         raise ValueError(f"{name} has token id {stray}, which is outside the model's vocabulary of {size}")
 
-    def prompt(self, value: Any, name: str, parse_special: bool) -> Ids:
-        ids = self.ids(value, name, parse_special) or self._start(name)
-        if len(ids) > self.config.n_positions:
-            raise ValueError(f"{name} has {len(ids)} tokens, and the model's context is {self.config.n_positions}")
+    def prompt(self, value: Any, name: str, allow_special: bool) -> Ids:
+        context = self.config.n_positions
+        if isinstance(value, str) and len(value) > max(_ALWAYS_COUNTED, _LONGEST_TOKEN * context):
+            raise ValueError(f"{name} has {len(value):,} characters, and the model's context is {context} tokens")
+        ids = self.ids(value, name, allow_special) or self._start(name)
+        if len(ids) > context:
+            raise ValueError(f"{name} has {len(ids)} tokens, and the model's context is {context}")
         return ids
 
-    def pair(self, value: Any, name: str, parse_special: bool) -> tuple[Ids, int]:
+    def pair(self, value: Any, name: str, allow_special: bool) -> tuple[Ids, int]:
         """The ids of a context and its continuation, joined, and how many of them are the context's."""
         if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
             raise TypeError(f"{name} must be a pair (context, continuation): score takes a list of such pairs")
         context, continuation = value
         if isinstance(context, str) and isinstance(continuation, str) and continuation:
-            ids = self.ids(context + continuation, name, parse_special)  # whole, as the model saw text in training
-            split = self._count_inside(ids, self.ids(context.rstrip(" "), name, parse_special))
+            ids = self.ids(context + continuation, name, allow_special)  # whole, as the model saw text in training
+            split = self._count_inside(ids, self.ids(context.rstrip(" "), name, allow_special))
         else:
-            ids = self.ids(context, f"the context of {name}", parse_special)
+            ids = self.ids(context, f"the context of {name}", allow_special)
             split = len(ids)
-            ids += self.ids(continuation, f"the continuation of {name}", parse_special)
+            ids += self.ids(continuation, f"the continuation of {name}", allow_special)
         return (ids, split) if split or not ids else (self._start(f"the context of {name}") + ids, 1)
 
     def _count_inside(self, ids: Ids, opening: Ids) -> int:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gpt2rt.backend import triton_obstacle
 from gpt2rt.config import GPT2Config
-from gpt2rt.engine import devices, scheduler
+from gpt2rt.engine import cpu_cores, devices, scheduler
 from gpt2rt.engine.api import Engine, Options
 from gpt2rt.engine.draft import Draft
 from gpt2rt.engine.inputs import Prompt, as_prompts
@@ -56,14 +56,17 @@ _engines: weakref.WeakKeyDictionary[object, tuple[Hashable, LiveEngine]] = weakr
 def engine_for(owner: object, config: GPT2Config, tensors: Mapping[str, Tensor], backend: str = "auto") -> LiveEngine:
     """An engine without a tokenizer on these weights, at their precision and on their device.
 
-    It is kept for as long as `owner` lives, and built again when a tensor's values or place in memory have changed.
+    It is kept for as long as `owner` lives, and built again when a tensor's values or place in memory have changed,
+    or on a CPU, `torch.get_num_threads()`.
     """
     weights = _checked(config, tensors)
-    key = (config, backend, _fingerprint(list(weights.values())))
+    on_cpp = weights["wte.weight"].device.type == "cpu" and backend == "auto"
+    threads = cpu_cores.at_most(torch.get_num_threads()) if on_cpp else None
+    key = (config, backend, threads, _fingerprint(list(weights.values())))
     if (entry := _engines.get(owner)) is None or entry[0] != key:
         entry = None
         forget(owner)  # the old engine's memory is free before the new one's is needed
-        entry = _engines[owner] = key, _build(config, weights, backend)
+        entry = _engines[owner] = key, _build(config, weights, backend, threads)
     return entry[1]
 
 
@@ -135,15 +138,16 @@ def _checked(config: GPT2Config, tensors: Mapping[str, Tensor]) -> dict[str, Ten
     return dict(tensors)
 
 
-def _build(config: GPT2Config, tensors: Mapping[str, Tensor], backend: str) -> LiveEngine:
+def _build(config: GPT2Config, tensors: Mapping[str, Tensor], backend: str, threads: int | None) -> LiveEngine:
+    """`threads` is given if the C++ decoder is to run."""
     device, dtypes = tensors["wte.weight"].device, {tensor.dtype for tensor in tensors.values()}
     weights = _WEIGHTS[dtypes.pop()] if len(dtypes) == 1 else "fp32"
     arrays: dict[str, Any] = {name: tensor.detach() for name, tensor in tensors.items()}
-    if device.type == "cpu" and backend == "auto":
+    if threads:
         if weights != "fp16":  # the C++ decoder has no bf16, whose values fp32 holds exactly
             weights, arrays = "fp32", {name: tensor.float() for name, tensor in arrays.items()}
         arrays = {name: tensor.numpy() for name, tensor in arrays.items()}
-    return LiveEngine(devices.choose_runner(device, weights, backend=backend)(config, arrays, ()))
+    return LiveEngine(devices.choose_runner(device, weights, threads, backend)(config, arrays, ()))
 
 
 def _fingerprint(tensors: Sequence[Tensor]) -> Hashable:

@@ -1,8 +1,8 @@
 """Checks of the options that callers pass, and each request's seed."""
 
-import math
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
@@ -13,6 +13,7 @@ from gpt2rt.engine.sampling import Sampling, noise_key
 # Logits are scaled by no more than this, which keeps them inside fp32. A colder temperature would separate only those
 # that differ by rounding.
 _EXTREME = 1e6
+_MOST_SAMPLES = 2**20  # of one prompt: all are held until the call returns
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
@@ -35,6 +36,17 @@ def integer_each(value: Any, name: str, count: int, least: int | None = None) ->
     if len(values) != count:
         raise ValueError(f"{name} has {len(values)} entries for {count} prompts: give one integer, or one for each")
     return [integer(entry, name, least) for entry in values].__getitem__
+
+
+def samples(value: Any, name: str) -> int:
+    if (count := integer(value, name, 1)) > _MOST_SAMPLES:
+        raise ValueError(f"{name} must be at most {_MOST_SAMPLES:,}, not {count:,}")
+    return count
+
+
+def callback(value: Any, name: str) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, not {value!r}")
 
 
 def flag(value: Any, name: str) -> bool:
@@ -70,7 +82,10 @@ def stop_strings(stop: Any) -> tuple[bytes, ...]:
             raise TypeError(f"stop takes strings, not {string!r}: token ids go in stop_tokens")
         if not string:
             raise ValueError("a stop string cannot be empty")
-    return tuple(string.encode() for string in strings)
+    try:
+        return tuple(string.encode() for string in strings)
+    except UnicodeError:
+        raise ValueError("a stop string holds a lone surrogate, which no text of the model's can") from None
 
 
 def sample_seed(seed: int | None, sample: int) -> int:
@@ -83,6 +98,6 @@ def sample_seed(seed: int | None, sample: int) -> int:
 def _real(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not math.isfinite(value):
+    if not abs(value) <= sys.float_info.max:  # NaN, infinity, or an integer that no float holds
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)

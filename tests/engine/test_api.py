@@ -79,6 +79,11 @@ def test_a_stream_holds_back_only_what_may_start_a_stop_string(tokenizer):
 
 
 @pytest.mark.hub("gpt2")
+def test_a_huge_stop_string_costs_a_stream_no_more_than_its_text(engine):
+    """Trying each of this one's prefixes would copy 50 TB."""
+    assert "".join(engine.stream("a", 9, stop="e" * 10**7)) == engine.generate("a", 9)[0].text
+
+
 def test_a_stream_never_splits_a_character():
     engine = saying(Tokenizer.from_pretrained("gpt2"), [64, 41840, 235, 65], config=GPT2Config())
     assert list(engine.stream("a")) == ["a", "👍", "b"]
@@ -137,7 +142,7 @@ def test_an_empty_prompt_starts_from_end_of_text(toy):
 
 
 def test_end_of_text_in_a_prompt_is_text_unless_asked(toy, tokenizer):
-    assert toy.generate("<|endoftext|>", parse_special=True) == toy.generate([END_OF_TEXT])
+    assert toy.generate("<|endoftext|>", allow_special=True) == toy.generate([END_OF_TEXT])
     assert toy.generate("<|endoftext|>") == toy.generate(tokenizer.encode_ordinary("<|endoftext|>"))
 
 
@@ -179,6 +184,11 @@ def test_a_tiny_temperature_is_greedy(engine, temperature):
         ({"repetition_penalty": 1e60}, ValueError, "repetition_penalty"),
         ({"seed": [1, 2]}, ValueError, "2 entries for 1 prompts"),
         ({"n": 0}, ValueError, "n must be at least 1"),
+        ({"n": 10**30}, ValueError, "n must be at most 1,048,576"),
+        ({"temperature": 10**400}, ValueError, "finite"),
+        ({"prompts": "a" * (2**20 + 1)}, ValueError, "1,048,577 characters, and the model's context is 128"),
+        ({"progress": 1}, TypeError, "progress must be a function"),
+        ({"stop": "\ud800"}, ValueError, "lone surrogate"),
         ({"stop": [""]}, ValueError, "empty"),
         ({"stop": [198]}, TypeError, "stop_tokens"),
         ({"stop_tokens": [301]}, ValueError, "stop_tokens has token id 301"),

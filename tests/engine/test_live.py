@@ -2,18 +2,26 @@
 
 import copy
 import gc
+import math
 import weakref
 
 import pytest
 import torch
 
 from gpt2rt import GPT2
-from gpt2rt.engine import live
+from gpt2rt.engine import cpu_cores, live
 
 
 @pytest.fixture
 def model(awkward_folder):
     return GPT2.from_pretrained(awkward_folder, backend="torch")
+
+
+def test_the_cpu_decoder_follows_torchs_number_of_threads(awkward_folder, monkeypatch):
+    model, cores = GPT2.from_pretrained(awkward_folder), min(math.ceil(cpu_cores.available()), 16)
+    for asked, used in ((1, 1), (1000, cores)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda asked=asked: asked)
+        assert f" {used} thread" in live.engine_for(model, model.config, model.state_dict()).description
 
 
 def test_padding_and_holes_change_nothing(model):

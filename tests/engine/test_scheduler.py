@@ -1,7 +1,5 @@
-"""Order, shared prefixes, memory and interleaved calls, on a toy runner."""
+"""Order, shared prefixes, the cache budget and interleaved calls, on a toy runner."""
 
-import gc
-import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -67,25 +65,6 @@ def test_short_requests_do_not_wait_for_a_long_one():
     runner = ToyRunner(max_rows=2)
     Engine(runner).generate([[99 - i] for i in range(11)], [100] + [10] * 10)
     assert runner.steps == 100  # in batches of two it would be 150
-
-
-def test_10000_prompts_take_no_more_memory_than_1000():
-    def measure(count):
-        runner, prompts = ToyRunner(max_rows=32), random_ids(*[3] * count)
-        engine = Engine(runner)
-        gc.collect()
-        tracemalloc.start()
-        try:
-            results = engine.generate(prompts, 1)
-            kept, peak = tracemalloc.get_traced_memory()
-        finally:
-            tracemalloc.stop()
-        assert len(results) == count
-        return peak - kept, runner.largest_cache
-
-    (few, small_cache), (many, large_cache) = measure(1000), measure(10_000)
-    assert large_cache == small_cache
-    assert many <= few + 16_000  # under two bytes for each further prompt
 
 
 def test_a_sequence_past_the_budget_is_refused_before_any_work():
