@@ -4,14 +4,15 @@ The command `train-tokenizer` is the function `train_tokenizer` of the module `t
 module of the command that runs is imported, and each leaves its heavy imports to its function.
 """
 
-import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from gpt2rt import __version__
+from gpt2rt.cli import stdio
 
 COMMANDS = (
     "generate",
@@ -35,21 +36,15 @@ _BRIEF_COMMANDS = ("generate", "tokenize")  # so brief that the parser's start w
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake gets one line, or with GPT2RT_DEBUG=1 a traceback."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a model writes characters that the locale may lack
     try:
-        with warnings.catch_warnings():
+        with stdio.checked_output(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report("warning", str(message))
-            status = _run(list(sys.argv[1:] if arguments is None else arguments))
-        sys.stdout.flush()
-        return status
+            return _run(list(sys.argv[1:] if arguments is None else arguments))
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
-        return 141
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and error.filename in stdio.OUTPUTS.values():
+            return 141  # as if by SIGPIPE: the reader, such as `head`, has all that it wants
         if os.environ.get("GPT2RT_DEBUG") == "1" or not (cause := _cause(error)):
             raise
         _report("error", cause)
@@ -109,4 +104,5 @@ def _cause(error: Exception) -> str | None:
 def _report(level: str, message: str) -> None:
     from gpt2rt.cli.common import one_line
 
-    print(f"gpt2rt: {level}: {one_line(message)}", file=sys.stderr)
+    with suppress(OSError):  # there is nowhere else to say it
+        print(f"gpt2rt: {level}: {one_line(message)}", file=sys.stderr)

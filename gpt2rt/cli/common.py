@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic
@@ -17,6 +19,19 @@ Threads = Annotated[int | None, typer.Option("--threads", min=1, help="CPU threa
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _LOG_INTERVAL = 30  # seconds
+
+
+def typed(argument: str, name: str) -> str:
+    """An argument as UTF-8, whatever the locale made of its bytes."""
+    try:
+        return os.fsencode(argument).decode()
+    except UnicodeError:
+        raise ValueError(f"{name} is not valid UTF-8") from None
+
+
+def warn_if_file(text: str) -> None:
+    if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a long text)
+        warnings.warn(f"{text!r} is taken as it is typed; --file reads the file of that name", stacklevel=1)
 
 
 def one_line(text: str) -> str:

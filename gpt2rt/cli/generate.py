@@ -1,5 +1,3 @@
-import io
-import os
 import re
 import sys
 import time
@@ -7,13 +5,12 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpt2rt.cli.common import Device, Json, Model, Threads, Weights, note, print_json, progress
-from gpt2rt.records import is_parquet, read_records
-from gpt2rt.textfiles import open_text, wrap_text
+from gpt2rt.cli.common import Device, Json, Model, Threads, Weights, note, print_json, progress, typed
+from gpt2rt.cli.prompts import Prompt, read_prompts
 
 if TYPE_CHECKING:
     from gpt2rt.engine import Completion, Engine
@@ -21,11 +18,6 @@ if TYPE_CHECKING:
 _BLOCK = 1024  # completions in one call of the engine, so that a long file's results appear as they are made
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
-
-
-class _Prompt(NamedTuple):
-    place: str  # where it came from, for messages
-    value: Any  # text, or a record's list of ids
 
 
 def generate(
@@ -63,12 +55,13 @@ def generate(
     from gpt2rt.engine import Engine, options
     from gpt2rt.engine.inputs import Encoder
 
-    stops = [re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], _typed(text, "--stop")) for text in stop or ()]
+    stops = [re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], typed(text, "--stop")) for text in stop or ()]
     options.stop_strings(stops)  # mistakes are found before a model is fetched
+    options.samples(samples, "--samples")
     options.sampling(temperature, top_k, top_p, repetition_penalty, sys.maxsize)
     if not temperature and (top_k or top_p < 1 or samples > 1 or seed is not None):
         warnings.warn("the text is greedy: give --temperature above 0 to sample", stacklevel=1)
-    prompts = _prompts(prompt, file, field)
+    prompts = read_prompts(prompt, file, field)
     if spaced := next((place for place, value in prompts if isinstance(value, str) and value.endswith(" ")), None):
         warnings.warn(f"{spaced} ends in a space, which GPT-2 expects at the start of the next word", stacklevel=1)
 
@@ -150,59 +143,7 @@ def _write(text: str) -> None:
     print(text, end="", flush=True)
 
 
-def _text(prompt: _Prompt, engine: "Engine") -> str:
+def _text(prompt: Prompt, engine: "Engine") -> str:
     return (
         engine.tokenizer.decode(prompt.value) if engine.tokenizer and isinstance(prompt.value, list) else prompt.value
     )
-
-
-def _prompts(prompt: str | None, file: Path | None, field: str | None) -> list[_Prompt]:
-    if file is not None:
-        if prompt is not None:
-            raise ValueError("give a prompt or --file, not both")
-        if not (prompts := list(_file_prompts(file, field))):
-            raise ValueError(f"{'standard input' if file == Path('-') else file} holds no prompt")
-        return prompts
-    if field is not None:
-        raise ValueError("--field names a field of the records in --file")
-    if prompt is not None and prompt != "-":
-        if os.path.isfile(prompt):  # noqa: PTH113 (Path.is_file raises on a long text)
-            warnings.warn(f"{prompt!r} is taken as it is typed; --file reads the file of that name", stacklevel=1)
-        return [_Prompt("the prompt", _typed(prompt, "the prompt"))]
-    if prompt is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise ValueError("give a prompt, or --file, or send the prompt to standard input")
-    with _standard_input() as text:
-        return [_Prompt("the prompt", text.read().removesuffix("\n"))]  # the one that echo and editors add
-
-
-def _file_prompts(path: Path, field: str | None) -> Iterator[_Prompt]:
-    piped, suffixes = path == Path("-"), {suffix.lower() for suffix in path.suffixes[-2:]}
-    if suffixes & {".csv", ".tsv"}:
-        raise ValueError(f"{path}: tables are not read. Save the prompts one to a line in a .txt file, or as JSONL")
-    if field is not None or suffixes & {".json", ".jsonl", ".ndjson"} or (not piped and is_parquet(path)):
-        field = field or "prompt"
-        for record in read_records("/dev/stdin" if piped else path, [field]):
-            yield _Prompt(f"{record.path}, {record.unit} {record.number}", record.get(field, str, list))
-        return
-    name = "standard input" if piped else str(path)
-    with _standard_input() if piped else open_text(path) as text:
-        for number, line in enumerate(text, start=1):
-            line = line.lstrip("\ufeff").removesuffix("\n")  # files that were joined keep their byte-order marks
-            if number == 1 and line.startswith('{"') and line.rstrip().endswith("}"):
-                warnings.warn(f"{name} looks like JSONL, and is read as text: --field reads records", stacklevel=1)
-            if line.strip():
-                yield _Prompt(f"{name}, line {number}", line)
-
-
-def _standard_input() -> TextIO:
-    if sys.stdin is None:
-        raise ValueError("standard input is closed")
-    return wrap_text(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), "standard input")
-
-
-def _typed(argument: str, name: str) -> str:
-    """An argument as UTF-8, whatever the locale made of its bytes."""
-    try:
-        return os.fsencode(argument).decode()
-    except UnicodeError:
-        raise ValueError(f"{name} is not valid UTF-8") from None

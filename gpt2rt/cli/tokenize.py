@@ -1,21 +1,22 @@
 import codecs
 import io
-import os
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from gpt2rt.cli.common import Json, Model, Threads, print_json, print_table
-from gpt2rt.textfiles import open_text, wrap_text
+from gpt2rt.cli import stdio
+from gpt2rt.cli.common import Json, Model, Threads, print_json, print_table, typed, warn_if_file
+from gpt2rt.textfiles import open_text
 from gpt2rt.tokenizer import Tokenizer
 from gpt2rt.tokenizer.streams import id_blocks, text_blocks
 
 if TYPE_CHECKING:
     import numpy as np
+
+_PRINTED = 1 << 16  # ids at a time: as strings they take 20 times their memory
 
 
 def tokenize(
@@ -45,12 +46,12 @@ def tokenize(
         raise ValueError(f"expected one text, not {len(words)}: put it in quotes, or name files with --file")
     if files and len(files) > 1 and not count:
         raise ValueError("only --count takes more than one --file")
-    if words and os.path.isfile(words[0]):  # noqa: PTH113 (Path.is_file raises on a long text)
-        warnings.warn(f"{words[0]!r} is taken as it is typed; --file reads the file of that name", stacklevel=1)
+    if words:
+        warn_if_file(words[0])
     tokenizer = Tokenizer.from_pretrained(model)
 
-    def encode(file: TextIO) -> Iterator["np.ndarray"]:
-        for block in text_blocks(file, tokenizer):
+    def encode(name: str, file: TextIO) -> Iterator["np.ndarray"]:
+        for block in text_blocks(file, name, tokenizer):
             allowed = tokenizer.special_tokens_set if allow_special else ()
             yield tokenizer.encode_documents([block], allowed_special=allowed, num_threads=threads)[0]
 
@@ -59,35 +60,31 @@ def tokenize(
         if decode:
             _print_text(map(tokenizer.decode_bytes, id_blocks(file, name)), as_json)
         elif count:
-            counts.append((name, sum(map(len, encode(file)))))
+            counts.append((name, sum(map(len, encode(name, file)))))
         else:
-            _print_ids(encode(file), as_json)
+            _print_ids(encode(name, file), as_json)
     if count:
         _print_counts(counts, as_json)
 
 
 def _inputs(words: list[str] | None, files: list[Path] | None, newline: str | None) -> Iterator[tuple[str, TextIO]]:
     if words and words != ["-"]:
-        try:
-            yield "the argument", io.StringIO(os.fsencode(" ".join(words)).decode(), newline="")
-        except UnicodeError:
-            raise ValueError("the argument is not valid UTF-8") from None
+        yield "the argument", io.StringIO(typed(" ".join(words), "the argument"), newline="")
         return
     for path in files or [Path("-")]:
         if path != Path("-"):
             with open_text(path, newline=newline) as file:
                 yield str(path), file
-        elif sys.stdin is None or (sys.stdin.isatty() and not words and not files):
+        elif not words and not files and not stdio.input_is_redirected():
             raise ValueError("give a text, or --file, or send the text to standard input")
         else:
-            stream: io.BufferedReader = io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False))
-            with wrap_text(stream, "standard input", newline=newline) as file:
+            with stdio.open_input(newline) as file:
                 yield "standard input", file
 
 
 def _print_ids(blocks: Iterable["np.ndarray"], as_json: bool) -> None:
     opening, separator, total = '{"ids": [' if as_json else "", ", " if as_json else " ", 0
-    for ids in filter(len, blocks):
+    for ids in (block[i : i + _PRINTED] for block in blocks for i in range(0, len(block), _PRINTED)):
         print(separator if total else opening, separator.join(map(str, ids.tolist())), sep="", end="")
         total += len(ids)
     print("" if total else opening, f'], "n": {total}}}' if as_json else "", sep="")

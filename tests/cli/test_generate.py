@@ -36,7 +36,7 @@ def test_the_text_goes_to_standard_output_and_the_speed_to_standard_error(genera
 def test_every_option_reaches_the_engine(generate, engine):
     flags = "--temperature 1.5 --top-k 30 --top-p 0.9 --repetition-penalty 1.3 --seed 4 --samples 9 --max-new-tokens 60"
     _, out, _ = generate("a<|endoftext|>", *flags.split(), "--stop", r"\n", "--stop", "e", "--allow-special", "--json")
-    options = {"n": 9, "repetition_penalty": 1.3, "parse_special": True}
+    options = {"n": 9, "repetition_penalty": 1.3, "allow_special": True}
     expected = engine.generate("a<|endoftext|>", 60, 1.5, 30, 0.9, 4, ["\n", "e"], **options)
     assert [(r["sample"], r["text"], r["token_ids"], r["finish_reason"]) for r in records(out)] == [
         (i, c.text, c.token_ids, c.finish_reason) for i, c in enumerate(expected)
@@ -51,6 +51,7 @@ def test_every_option_reaches_the_engine(generate, engine):
         ("windows.txt", "\r\nthe cat\r\n  \r\né and ".encode("utf-16")),
         ("packed.txt.gz", gzip.compress("\ufeffthe cat\n\ufeffé and \n".encode(), mtime=0)),
         ("records.jsonl", b'{"prompt": "the cat"}\n\n{"Prompt": "\\u00e9 and ", "id": 2}'),
+        ("part-00", '{"prompt": "the cat"}\n{"prompt": "é and "}'.encode()),
         ("array.JSON", '[{"prompt": "the cat"},\n {"prompt": "é and "}]'.encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -96,6 +97,7 @@ def test_warnings(generate):
     [
         (["a", "--temperature", "-1"], "temperature must be 0"),
         (["a", "--top-p", "nan"], "top_p must be finite"),
+        (["a", "--samples", str(10**30)], "--samples must be at most 1,048,576"),
         (["a", "--stop", ""], "cannot be empty"),
         (["a", "--weights", "bf16"], "need a GPU"),
         (["a", "--file", "empty.txt"], "not both"),
@@ -115,6 +117,14 @@ def test_a_mistake_gets_one_line(generate, tmp_path, monkeypatch, arguments, mes
         (tmp_path / name).write_text(text)
     status, out, err = generate(*arguments)
     assert status == 1 and not out and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(("arguments", "place"), [([], "the prompt"), (["--file", "-"], "standard input, line 1")])
+def test_an_endless_prompt_is_refused(generate, monkeypatch, arguments, place):
+    with subprocess.Popen(["sh", "-c", "yes | tr -d '\\n'"], stdout=subprocess.PIPE) as source:
+        monkeypatch.setattr(sys, "stdin", source.stdout)
+        status, _, err = generate(*arguments)
+    assert status == 1 and f"{place} has more than 16,777,216 characters" in err
 
 
 def test_a_cached_model_on_a_cpu_needs_neither_torch_nor_the_network(engine, tiny_folder, tmp_path):

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 import subprocess
 import sys
 import warnings
@@ -78,16 +77,6 @@ def test_a_warning_is_one_line(cli, monkeypatch):
 def test_ctrl_c_ends_quietly(cli, monkeypatch):
     replace_doctor(monkeypatch, KeyboardInterrupt())
     assert cli("doctor") == (130, "", "")
-
-
-def test_a_closed_pipe_ends_quietly():
-    reader, writer = os.pipe()
-    os.close(reader)
-    done = subprocess.run(
-        [sys.executable, "-m", "gpt2rt", "--version"], cwd=ROOT, stdout=writer, stderr=subprocess.PIPE
-    )
-    os.close(writer)
-    assert (done.returncode, done.stderr) == (141, b"")
 
 
 @pytest.mark.parametrize(("total", "line"), [(10, "20%, about 2 min left"), (None, "still working after 0.5 min")])

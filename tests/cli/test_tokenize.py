@@ -37,6 +37,7 @@ def test_special_tokens_are_text_unless_allowed(tokenize, tokenizer):
 
 def test_files_in_blocks(tokenize, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("gpt2rt.tokenizer.streams.BLOCK", 5)
+    monkeypatch.setattr("gpt2rt.cli.tokenize._PRINTED", 3)
     ids, windows = tokenizer.encode_ordinary(TEXT), TEXT.replace("\n", "\r\n")
     (tmp_path / "a").write_bytes(gzip.compress(windows.encode("utf-16")))
     assert json.loads(tokenize("-f", tmp_path / "a", "--json")[1])["ids"] == ids
