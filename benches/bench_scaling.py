@@ -28,13 +28,21 @@ ON_GPU = {
 def workloads(inputs):
     for series, shapes in (ON_GPU if inputs.on_gpu else ON_CPU).items():
         for shape in shapes:
-            workload = generation(inputs, *shape) if len(shape) == 3 else train.fitted(inputs, *shape).workload()
+            workload = (generation if len(shape) == 3 else training)(inputs, *shape)
             yield replace(workload, name=f"{workload.name} ({series})")
 
 
 def generation(inputs, *shape):
-    workload = decode.fitted(inputs, *shape).workload()
     names = ("reference, graphed", "gpt2rt fp16") if inputs.on_gpu else ("reference", "gpt2rt fp16", "gpt2rt int8")
+    return only(decode.fitted(inputs, *shape).workload(), names)
+
+
+def training(inputs, *shape):
+    """Without the eager reference, beside which the largest model would get a batch of one."""
+    return only(train.fitted(inputs, *shape, alive=2).workload(), ("reference, compiled", "gpt2rt"))
+
+
+def only(workload, names):
     return replace(workload, contenders={name: workload.contenders[name] for name in names}, baseline="")
 
 

@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpt2rt import reference
+from gpt2rt import memory, reference
 from gpt2rt.bench import costs
 from gpt2rt.bench.graphed import GraphedReference
 from gpt2rt.bench.hardware import Limits
 from gpt2rt.bench.harness import Contender, Mismatch, Workload
 from gpt2rt.bench.inputs import Inputs
 from gpt2rt.engine import Engine, devices
+from gpt2rt.weights import parameters
 
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "seed": 0}
 
@@ -43,8 +44,10 @@ def generations(inputs: Inputs) -> list["Generation"]:
 
 def fitted(inputs: Inputs, batch: int, prompt: int, new: int) -> "Generation":
     """Texts too long for the model's context get at most half of it for the prompt, and half for the new tokens."""
+    if min(inputs.config.n_positions, inputs.config.vocab_size) < 2:
+        raise ValueError("generating needs a context and a vocabulary of at least 2 tokens")
     if prompt + new > inputs.config.n_positions:
-        half = max(inputs.config.n_positions // 2, 1)
+        half = inputs.config.n_positions // 2
         prompt, new = min(prompt, half), min(new, half)
     return Generation(inputs, batch, prompt, new)
 
@@ -80,8 +83,13 @@ class Generation:
             check=self.check,
             baseline="reference, compiled" if self.inputs.on_gpu else "reference",
             device=self.inputs.device,
-            prepare=lambda: (self.inputs.tensors, self.prompts),
+            prepare=self._prepare,
         )
+
+    def _prepare(self) -> object:
+        if not self.inputs.on_gpu:  # the checkpoint, the reference, and the engine in fp16 and in int8
+            memory.require(11 * parameters(self.inputs.config), "the contenders of a generation")
+        return self.inputs.tensors, self.prompts
 
     @cached_property
     def prompts(self) -> torch.Tensor:

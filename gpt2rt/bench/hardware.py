@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpt2rt import __version__
+from gpt2rt._cpu import MAX_THREADS
 
 _LIBRARIES = ("torch", "triton", "numpy", "tiktoken", "transformers")
 
@@ -34,6 +35,8 @@ def select(device: str, threads: int | None = None) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
     if threads:
+        if threads > MAX_THREADS:  # PyTorch would start them all
+            raise ValueError(f"threads must be between 1 and {MAX_THREADS:,}, not {threads}")
         torch.set_num_threads(threads)
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         return "cpu"

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gpt2rt import reference, weights
+from gpt2rt import memory, reference, weights
 from gpt2rt.backend import uses_triton
 from gpt2rt.bench import costs
 from gpt2rt.bench.hardware import Limits
@@ -37,21 +37,21 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
     yield fitted(inputs, *((32, 1024) if inputs.on_gpu else (4, 256))).workload()
 
 
-def fitted(inputs: Inputs, batch: int, length: int, dropout: float = 0.0) -> "Training":
+def fitted(inputs: Inputs, batch: int, length: int, dropout: float = 0.0, *, alive: int = 3) -> "Training":
     """A step of this size, or a smaller one that fits the model's context and the GPU's memory."""
     length = min(length, inputs.config.n_positions)
     if inputs.device != "cpu":
-        memory = torch.cuda.get_device_properties(inputs.device).total_memory
-        batch = fitting_batch(inputs.config, length, memory, batch)
+        card = torch.cuda.get_device_properties(inputs.device)
+        batch = fitting_batch(inputs.config, length, card.total_memory, batch, alive)
     return Training(inputs, batch, length, dropout)
 
 
-def fitting_batch(config: GPT2Config, length: int, memory: int, batch: int = 32) -> int:
-    """`batch`, halved until the three contenders, which are all alive at once, should fit in this many bytes."""
-    states = 3 * 16 * weights.parameters(config)
+def fitting_batch(config: GPT2Config, length: int, room: int, batch: int = 32, alive: int = 3) -> int:
+    """`batch`, halved until the contenders, which are all alive at once, should fit in `room` bytes."""
+    states = alive * 16 * weights.parameters(config)
     eager = 10 * config.vocab_size + 36 * config.n_layer * config.n_embd  # bytes a token: logits and activations
     row = 1.5 * eager * length  # a CUDA graph of ours keeps its own activations meanwhile
-    while batch > 1 and states + batch * row > 0.85 * memory:
+    while batch > 1 and states + batch * row > 0.85 * room:
         batch //= 2
     return batch
 
@@ -76,8 +76,13 @@ class Training:
             baseline=list(contenders)[-1],
             device=self.inputs.device,
             memory=True,
-            prepare=lambda: (self.inputs.tensors, self.data()),
+            prepare=self._prepare,
         )
+
+    def _prepare(self) -> object:
+        if not self.inputs.on_gpu:  # two contenders' weights and moments, and one's gradients
+            memory.require(28 * weights.parameters(self.config), "the contenders of a training step")
+        return self.inputs.tensors, self.data()
 
     @property
     def config(self) -> GPT2Config:

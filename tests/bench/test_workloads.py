@@ -66,6 +66,7 @@ def test_a_lost_gpu_ends_the_run_and_keeps_what_was_measured(cli, tiny_folder, t
         (["decode", "--device", "tpu"], "device must be"),
         (["decode", "--device", "cuda:99"], "no device cuda:99"),
         (["decode", "--random-weights", "--model", "gpt5"], "random weights need"),
+        (["decode", "--threads", "1000000"], "threads must be between"),
         (["decode", "--random-weights", "--only", "nothing"], "no workload has 'nothing'"),
     ],
 )
@@ -73,6 +74,14 @@ def test_a_mistake_is_refused_before_anything_runs(cli, arguments, cause):
     status, out, err = cli("bench", *arguments)
     assert (status, out) == (1, "")
     assert cause in err
+
+
+@pytest.mark.parametrize("suite", ["decode", "train"])
+def test_a_model_too_large_for_the_machine_is_refused_before_it_is_made(cli, tiny_config, tmp_path, suite):
+    (tmp_path / "config.json").write_text(replace(tiny_config, n_layer=1000, n_embd=16384, n_head=128).to_json())
+    status, _, err = cli("bench", suite, "--model", tmp_path, "--random-weights", "--device", "cpu")
+    assert status == 1
+    assert "the contenders of" in err
 
 
 def test_the_decode_check_catches_one_wrong_token(inputs):
@@ -122,6 +131,7 @@ def test_the_graphed_reference_generates_as_the_plain_one(tiny_folder, device, m
 @pytest.mark.parametrize(("gibibytes", "batch"), [(80, 32), (24, 8), (8, 1)])
 def test_the_training_batch_fits_the_card(gibibytes, batch):
     assert train.fitting_batch(PRESETS["gpt2"], 1024, gibibytes * 2**30) == batch
+    assert train.fitting_batch(PRESETS["gpt2-xl"], 1024, 80 * 2**30, alive=2) == 4
 
 
 def test_costs_agree_with_the_usual_rules_of_thumb():
