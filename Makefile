@@ -4,7 +4,10 @@
 # make lint       ruff, clang-format, mypy and the import rules
 # make sanitize   the C++ tests under ASan and UBSan (needs no setup)
 # make oldest     the kernels' compilation and the integration, on the oldest Triton and transformers that we support
-# make gpu        the GPU tests and benchmarks, with no network; reports go to RESULTS
+# make packaging  install a wheel, the source package and a Git URL in clean environments, and run each offline
+# make report     time every suite on this machine, store the results in benches/results and redraw the docs
+# make charts     redraw the docs' tables and charts from benches/results; times nothing
+# make gpu        the GPU tests, whose report goes to RESULTS, and then `make report`; needs no network
 #
 # With VENV= (empty), nothing is installed: the extensions are built in place and PYTHON's own packages are used.
 
@@ -28,7 +31,7 @@ else
   READY := $(VENV)/.built
 endif
 
-.PHONY: setup bench test lint sanitize oldest gpu gpu-test gpu-bench gpu-kernels
+.PHONY: setup bench test lint sanitize oldest packaging report charts gpu
 
 setup: $(READY)
 	$(if $(VENV),@:,$(RUN) setup.py --quiet build_ext --inplace)
@@ -54,23 +57,22 @@ oldest: setup build/oldest/.installed
 	PYTHONPATH=$(CURDIR)/build/oldest:$$PYTHONPATH OMP_NUM_THREADS=1 \
 		$(RUN) -m pytest -p no:huggingface_hub --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(OLDEST_TESTS) $(ARGS)
 
+packaging: setup
+	$(RUN) -m pytest -m slow tests/test_packaging.py $(ARGS)
+
+report: setup
+	$(RUN) -m benches.report run $(ARGS)
+
+charts: setup
+	$(RUN) -m benches.report draw
+
+# A failing test does not stop the benchmarks, which check their own answers.
 gpu: setup
 	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA GPU')"
-	HF_HUB_OFFLINE=1 $(MAKE) --keep-going --jobs 1 gpu-test gpu-bench gpu-kernels
-
-gpu-test:
-	$(RUN) -m pytest -m "gpu and not hub" --continue-on-collection-errors --junitxml $(RESULTS)/tests.xml
-
-# A process for each suite, because a kernel's fault ends its process's use of the GPU.
-gpu-bench:
-	status=0; for suite in train decode benches/bench_transformers.py; do \
-		$(RUN) -m gpt2rt bench $$suite --device cuda --random-weights \
-			--out $(RESULTS)/$$(basename $$suite .py).json $(ARGS) || status=1; \
-	done; exit $$status
-
-gpu-kernels:
-	@mkdir -p $(RESULTS)
-	$(RUN) -m pytest benches -m gpu --random-weights --benchmark-json $(RESULTS)/kernels.json
+	export HF_HUB_OFFLINE=1; status=0; \
+	$(RUN) -m pytest -m "gpu and not hub" --continue-on-collection-errors --junitxml $(RESULTS)/tests.xml || status=1; \
+	$(RUN) -m benches.report run --device cuda $(ARGS) || status=1; \
+	exit $$status
 
 $(VENV)/.installed: pyproject.toml setup.py constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'PYTHON must be 3.11 or later')"
