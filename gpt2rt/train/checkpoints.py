@@ -17,9 +17,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from gpt2rt.files import read_json
+from gpt2rt.folders import publish
 from gpt2rt.train.parallel import World, is_sharded, local, local_rows
-from gpt2rt.train.run import CHECKPOINTS, publish
+from gpt2rt.train.run import CHECKPOINTS
+from gpt2rt.versions import read_versioned
 
 VERSION = 1
 _INDEX = "checkpoint.json"
@@ -92,19 +93,25 @@ def _write(path: Path, tensors: Mapping[str, Tensor]) -> None:
     shutil.copymode(path.with_name(_INDEX), path)  # safetensors makes its file private, whatever the umask
 
 
+def read_index(checkpoint: Path) -> tuple[int, int]:
+    """Its step, and its number of tensor files."""
+    match read_versioned(checkpoint / _INDEX, VERSION):
+        case {"step": int(step), "files": int(files)} if files > 0:
+            return step, files
+    raise ValueError(f"{checkpoint / _INDEX} is damaged. Remove its folder to resume from before it")
+
+
 def load(checkpoint: Path, state: Mapping[str, Tensor]) -> int:
     """Fill the tensors of `state` in place, and return the step. Each rank reads only its own rows."""
-    index = read_json(checkpoint / _INDEX)
-    if (version := index.get("version")) != VERSION:
-        raise ValueError(f"{checkpoint} has format version {version}, and this gpt2rt reads {VERSION}. Upgrade it")
+    step, count = read_index(checkpoint)
     try:
         with ExitStack() as stack:
-            files = [stack.enter_context(safe_open(_part(checkpoint, rank), "pt")) for rank in range(index["files"])]
+            files = [stack.enter_context(safe_open(_part(checkpoint, rank), "pt")) for rank in range(count)]
             names = [set(file.keys()) for file in files]
             for name, tensor in state.items():
                 _fill(name, tensor, [file for file, held in zip(files, names, strict=True) if name in held])
-        return index["step"]
-    except (SafetensorError, FileNotFoundError, KeyError, ValueError) as error:
+        return step
+    except (SafetensorError, FileNotFoundError, ValueError) as error:
         raise ValueError(f"{checkpoint} is damaged ({error}). Remove it to resume from before it") from None
 
 

@@ -26,7 +26,7 @@ def export(source: Path, out: Path) -> int:
     checkpoint = checkpoints.locate(source)
     check_free(out)
     try:
-        checkpoints.load(checkpoint, {})  # a later version is named before any of its files is missed
+        checkpoints.read_index(checkpoint)  # a later version is named before any of its files is missed
         config = GPT2Config.from_file(checkpoint / "config.json")
         weights.check_fits(config)
         tokenizer = Tokenizer.from_pretrained(checkpoint) if hub.has_tokenizer(checkpoint) else None

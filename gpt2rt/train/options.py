@@ -59,7 +59,7 @@ class _Subject(Options):
     epochs: float | None = option(None, low=1e-9, decisive=False, help="Passes over the data. By default 1.")
     seq_len: int | None = option(None, low=1, help="Tokens a sequence. By default the context, or 256 on a CPU.")
     batch_size: int | None = option(
-        None, low=1, high=2**24, help="Sequences a step, over all devices. By default 4 a CPU, up to 32 a GPU."
+        None, low=1, help="Sequences a step, over all devices. By default 4 a CPU, up to 32 a GPU."
     )
     batch_tokens: int | None = option(None, low=1, decisive=False, help="Tokens a step, reached by accumulation.")
     micro_batch_size: int | None = option(

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gpt2rt.files import atomic_path
-from gpt2rt.train.run import METRICS, read_log
+from gpt2rt.train.run import METRICS, read_log, stored_identity
 
 Axis = Literal["step", "tokens", "seconds"]
 
@@ -24,7 +24,10 @@ class Curves(NamedTuple):
 
 def read_curves(run: Path, axis: Axis) -> Curves:
     """From a run's folder, or from its metrics file. Tokens and seconds add up over the steps."""
-    path = run / METRICS if run.is_dir() else run
+    path = run
+    if run.is_dir():
+        stored_identity(run)  # refuses a later version
+        path = run / METRICS
     train, val, x = [], [], 0.0
     value: Any
     for record in read_log(path):

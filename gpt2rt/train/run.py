@@ -1,16 +1,18 @@
 """A run's folder: whose it is, who is using it, and its log."""
 
 import json
-import os
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gpt2rt.files import atomic_path, read_json
+from gpt2rt.files import atomic_path
+from gpt2rt.folders import sync
 from gpt2rt.locks import exclusive
 from gpt2rt.textfiles import open_text
+from gpt2rt.versions import read_versioned
 
 VERSION = 1
 METRICS = "metrics.jsonl"
@@ -31,48 +33,40 @@ def claim(folder: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]
     `defaults` stand for the entries that did not exist in the release that began the run.
     """
     with exclusive(folder, "a run that is still going"):
-        identity = json.loads(json.dumps(identity))
+        identity, stored = json.loads(json.dumps(identity)), stored_identity(folder)
         work = [name for name in (METRICS, CHECKPOINTS, MODEL, TRIALS, TUNED) if _has_content(folder / name)]
         if not work:
             with atomic_path(folder / _IDENTITY) as file:
                 file.write_text(json.dumps({"version": VERSION, "identity": identity}, indent=2) + "\n")
-        elif (folder / _IDENTITY).exists():
-            _check_same(folder, identity, defaults)
+        elif stored is not None:
+            _check_same(folder, identity, {**defaults, **stored})
         else:
-            raise FileExistsError(f"{folder / work[0]} exists and is not from a run of gpt2rt. Choose another --out")
+            raise FileExistsError(
+                f"{folder / work[0]} exists and, having no {_IDENTITY} beside it, is not from a run of gpt2rt. "
+                "Choose another --out"
+            )
         yield
+
+
+def stored_identity(folder: Path) -> dict[str, Any] | None:
+    """None if no run has begun here. A later release's run is refused, since its work may lie anywhere."""
+    if not (path := folder / _IDENTITY).exists():
+        return None
+    if not isinstance(identity := read_versioned(path, VERSION).get("identity"), dict):
+        raise ValueError(f"{path} is damaged, or was not written by gpt2rt")
+    return identity
 
 
 def _has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
 
 
-def _check_same(folder: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    stored = read_json(folder / _IDENTITY)
-    if (version := stored.get("version")) != VERSION or not isinstance(theirs := stored.get("identity"), dict):
-        raise ValueError(f"{folder} has format version {version}, and this gpt2rt resumes version {VERSION}")
-    theirs = {**defaults, **theirs}
+def _check_same(folder: Path, identity: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
     if changed := [name for name in {**identity, **theirs} if theirs.get(name) != identity.get(name)]:
         differences = "; ".join(f"{name} was {theirs.get(name)}, not {identity.get(name)}" for name in changed[:4])
         raise FileExistsError(
             f"{folder} holds a different run ({differences}). Repeat its command to resume it, or choose another --out"
         )
-
-
-def publish(scratch: Path, target: Path) -> None:
-    """Rename a finished folder, so that even after a power cut `target` is either whole or absent."""
-    for path in (*scratch.iterdir(), scratch):
-        _sync(path)
-    scratch.rename(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def read_log(path: Path) -> Iterator[Record]:
@@ -81,11 +75,11 @@ def read_log(path: Path) -> Iterator[Record]:
         for number, line in enumerate(file, start=1):
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 if not line.strip() or not line.endswith("\n"):
                     continue
                 record = None
-            if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+            if not isinstance(record, dict) or type(record.get("step")) is not int:
                 raise ValueError(f"{path}, line {number}: not a JSON object with a step")
             yield record
 
@@ -114,6 +108,8 @@ class Log:
                 self.last = record
                 if record["step"] >= step:
                     break
+        if (logged := self.last.get("step", 0)) < step:
+            warnings.warn(f"{self.path} lacks steps {logged + 1} to {step}. The run goes on without them", stacklevel=2)
 
     def write(self, record: Record) -> None:
         try:
@@ -129,7 +125,7 @@ class Log:
                     add(name, value, record["step"])
 
     def sync(self) -> None:
-        _sync(self.path)
+        sync(self.path)
         if self._board:
             self._board.flush()
 
