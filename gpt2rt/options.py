@@ -2,6 +2,8 @@
 
 import difflib
 import math
+import os
+import sys
 import tomllib
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
@@ -93,14 +95,14 @@ def _checked_one(entry: Field, kind: Any, value: Any) -> Any:
             raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
         return value
     if kind is Path and isinstance(value, str | Path):
-        return Path(value).expanduser()
+        return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises RuntimeError on an unknown user)
     if kind is str and isinstance(value, Path):
         return str(value)
     if not isinstance(value, int | float if kind is float else kind) or isinstance(value, bool) != (kind is bool):
         raise TypeError(f"{name} must be {_NOUNS[kind]}, not {value!r}")
     if kind in (int, float):
         low, high = entry.metadata["low"], entry.metadata["high"]
-        if not low <= value <= high or value == math.inf:
+        if not low <= value <= high or (kind is float and value > sys.float_info.max):
             bounds = f"at least {low} and finite" if high == math.inf else f"from {low} to {high:,}"
             raise ValueError(f"{name} must be {bounds}, not {value}")
     return kind(value)
@@ -110,7 +112,7 @@ def _read_toml(path: Path, known: dict[str, Field]) -> dict[str, Any]:
     with open_text(path) as file:
         try:
             table = tomllib.loads(file.read())
-        except tomllib.TOMLDecodeError as error:
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise ValueError(f"{path} is not valid TOML: {error}") from None
     values: dict[str, Any] = {}
     for key, value in table.items():

@@ -27,12 +27,18 @@ def test_flags_override_the_file(tmp_path, encoding):
         ("seq_len = 1\nseq-len = 2", "seq_len is set twice"),
         ("[train]\nsteps = 1", r"not under \[train\]"),
         ("steps: 1", "is not valid TOML"),
+        pytest.param("lr = 1" + "0" * 400, "--lr must be at least 0 and finite", id="past a float"),
+        pytest.param("lr = " + "[" * 5000, "is not valid TOML", id="nested"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
     (tmp_path / "run.toml").write_text(text)
     with pytest.raises(ValueError, match=rf"run\.toml.*{message}"):
         TrainOptions.gather(tmp_path / "run.toml")
+
+
+def test_a_tilde_that_names_no_user_is_a_part_of_the_path():
+    assert PrepareOptions(out="~no such user/data").out == Path("~no such user/data")
 
 
 def test_a_required_option():

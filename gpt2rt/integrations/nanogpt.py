@@ -37,7 +37,7 @@ def convert(
     tokenizer: a hub name or a folder whose vocabulary goes with the model. By default GPT-2's, if the sizes agree.
     activation: the checkpoint does not record it. nanoGPT has the exact "gelu", and its early versions "gelu_new".
     """
-    path, out = Path(checkpoint).expanduser(), Path(out).expanduser()
+    path, out = (Path(os.path.expanduser(name)) for name in (checkpoint, out))  # noqa: PTH111 (an unknown user)
     path = path / "ckpt.pt" if path.is_dir() else path
     check_free(out)
     sizes, tensors = _read(path)

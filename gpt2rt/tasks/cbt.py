@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpt2rt.records import Record, read_records
+from gpt2rt.records import Record, holds_records, read_records
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.metrics import accuracy
 from gpt2rt.tasks.task import Choice, Example, Prompt, Published, Task, gpt2_paper
@@ -21,7 +21,7 @@ _TIDYING = (
 
 
 def read(path: Path) -> Iterator[Example]:
-    for record in read_records(path) if reading.holds_records(path) else _from_text(path):
+    for record in read_records(path) if holds_records(path) else _from_text(path):
         question, candidates = reading.text(record, "question"), reading.texts(record, "options", 2)
         if _BLANK not in question:
             raise record.error(f"the question has no {_BLANK}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpt2rt.records import read_records
+from gpt2rt.records import holds_records, read_records
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.tallies import Tally, mean, perplexity
 from gpt2rt.tasks.task import Cloze, Example, Outcome, Task, choose, gpt2_paper
@@ -21,7 +21,7 @@ _STOP_WORDS = """
 
 
 def read(path: Path) -> Iterator[Example]:
-    for record in read_records(path) if reading.holds_records(path) else reading.lines(path):
+    for record in read_records(path) if holds_records(path) else reading.lines(path):
         context, space, word = record.get("text", str).replace("\r\n", "\n").rstrip().rpartition(" ")
         if not space or not context.strip():
             raise record.error("'text' must be a passage and then, after a space, its last word")

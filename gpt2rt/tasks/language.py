@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from gpt2rt.records import read_records
+from gpt2rt.records import holds_records, read_records
 from gpt2rt.tasks import detokenizers, reading
 from gpt2rt.tasks.task import TextTask, gpt2_paper
 from gpt2rt.textfiles import open_text
@@ -13,7 +13,7 @@ _WHOLE_BYTES, _TEST_BYTES = 100_000_000, 5_000_000
 
 def read_text(path: Path) -> str:
     """The file as it is. Of records, each one's text and a line end."""
-    if not reading.named_as_records(path):
+    if not holds_records(path, free_text=True):
         with open_text(path) as file:
             return file.read()
     texts = (r.get("sentence" if reading.has(r, "sentence") else "text", str) for r in read_records(path))

@@ -8,32 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpt2rt.records import Record, is_parquet, read_records
+from gpt2rt.records import Record, holds_records, is_parquet, read_records, suffix
 from gpt2rt.tasks.tables import read_table
 from gpt2rt.textfiles import open_text
 
 _HIDDEN_LABELS = (None, "", -1, "-1")
 
 Source = Path | Sequence[Record]  # a file, or rows that a program gave
-
-
-def suffix(path: Path) -> str:
-    """The one that tells the format, which is not that of the compression."""
-    return Path(re.sub(r"\.(gz|xz)$", "", path.name.lower())).suffix
-
-
-def named_as_records(path: Path) -> bool:
-    return suffix(path) in (".json", ".jsonl", ".ndjson") or is_parquet(path)
-
-
-def holds_records(path: Path) -> bool:
-    """Whether this is JSON or Parquet, as the hub's copies are, and not a data set's own text format."""
-    if named_as_records(path):
-        return True
-    if not path.is_file():  # a pipe can be read only once
-        return not suffix(path)
-    with open_text(path) as file:
-        return bool(re.match(r'\s*(\[\s*)?\{\s*"', file.read(4096)))
 
 
 def rows(
@@ -59,6 +40,8 @@ def documents(path: Path) -> Iterator[Record]:
                     return iter([Record(json.loads(head + file.read(), strict=False), path, "line", 1)])
                 except json.JSONDecodeError as error:
                     raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+                except RecursionError:
+                    raise ValueError(f"{path}: its JSON is nested too deeply") from None
     return read_records(path)
 
 

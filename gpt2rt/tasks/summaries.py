@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
 
-from gpt2rt.records import Record
+from gpt2rt.records import Record, holds_records, suffix
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.sentences import sentences
 from gpt2rt.tasks.tallies import Tally, mean
@@ -27,9 +27,9 @@ def read(path: Path, references: Path | None = None) -> Iterator[Example]:
 def _records(path: Path, references: Path | None) -> Iterator[Record]:
     if references is None and path.is_dir():
         yield from map(_story, sorted(path.glob("*.story")))
-    elif references is None and reading.suffix(path) == ".story":
+    elif references is None and suffix(path) == ".story":
         yield _story(path)
-    elif references is None and (reading.holds_records(path) or reading.suffix(path) in (".csv", ".tsv")):
+    elif references is None and (holds_records(path) or suffix(path) in (".csv", ".tsv")):
         yield from reading.rows(path, ("article", "highlights"))
     else:
         references = references or reading.sibling(path, _FILE_NAMES, "summaries")

@@ -12,6 +12,7 @@ from gpt2rt.textfiles import open_text
 
 _DELIMITERS = "\t,;|"
 _PREAMBLE = 20  # lines in which to look for the header, which may stand under a title
+_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?(\t[-+.,%\d ]+)*", re.IGNORECASE)
 _TAB_CELL = r'(?:"(?:[^"\t]|"")*+"|[^"\t\n]*+)'
 _QUOTED_TABS = re.compile(rf"(?:{_TAB_CELL}[\t\n])*+{_TAB_CELL}")
 
@@ -29,19 +30,27 @@ def read_table(
     body = "".join(islice(io.StringIO(text), start, None))
     quote = None if delimiter == "\t" and _quotes_are_literal(body) else '"'
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    total = None  # a row that reads like one is held back: it is an item only if another follows
     while True:
         place = Record({}, path, "line", start + reader.line_num + 1)
         try:
             cells = [cell.strip() for cell in next(reader)]
         except StopIteration:
-            return
+            break
         except csv.Error as error:
             raise place.error(f"not a valid row ({error}). Is a quote left open?") from None
         if not any(cells) or _trimmed(cells) == header:  # files that were joined repeat their header
             continue
         if len(cells) < len(header) or any(cells[len(header) :]):
             raise place.error(f"{len(cells)} cells, where there are {len(header)} columns: {', '.join(header)}")
-        yield place._replace(fields=dict(zip(header, cells, strict=False)))
+        if total:
+            yield total
+        row = place._replace(fields=dict(zip(header, cells, strict=False)))
+        total = row if _TOTAL.fullmatch("\t".join(filter(None, cells))) else None
+        if not total:
+            yield row
+    if total:
+        raise total.error("this last row looks like a spreadsheet's total. Remove it, or move it up if it is an item")
 
 
 def _find_header(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from gpt2rt.records import Record, read_records
+from gpt2rt.records import Record, holds_records, read_records, suffix
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.sentences import sentences
 from gpt2rt.tasks.tallies import Tally
@@ -26,7 +26,7 @@ def read(source: str, target: str, path: Path, references: Path | None = None) -
 
 def _pairs(source: str, target: str, path: Path, references: Path | None) -> Iterator[Record]:
     """Records with a field for each language."""
-    if references is None and reading.holds_records(path):
+    if references is None and holds_records(path):
         for record in read_records(path):
             yield reading.inner(record, "translation") if reading.has(record, "translation") else record
     elif references is None and any(_TAGGED.fullmatch(line.fields["text"]) for line in reading.lines(path)):
@@ -42,7 +42,7 @@ def _pairs(source: str, target: str, path: Path, references: Path | None) -> Ite
 
 def _sentences_of(path: Path) -> Iterator[Record]:
     for line in reading.lines(path):
-        if reading.suffix(path) != ".sgm":
+        if suffix(path) != ".sgm":
             yield line
         elif match := _SEGMENT.fullmatch(line.fields["text"]):
             yield line._replace(fields={"text": html.unescape(match[1])})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from gpt2rt.records import Record, read_records
+from gpt2rt.records import Record, holds_records, read_records
 from gpt2rt.tasks import reading
 from gpt2rt.tasks.metrics import accuracy
 from gpt2rt.tasks.task import Choice, Example, Prompt, Skipped, Task, gpt2_paper
@@ -18,7 +18,7 @@ _COMMON_OPENERS = {"a", "an", "the", "he", "she", "it", "they", *_POSSESSIVES}
 
 
 def read(path: Path) -> Iterator[Example | Skipped]:
-    examples = map(_from_record, read_records(path)) if reading.holds_records(path) else _from_xml(path)
+    examples = map(_from_record, read_records(path)) if holds_records(path) else _from_xml(path)
     for index, example in enumerate(examples):
         yield example if index < _SIZE else Skipped(f"after the first {_SIZE}")
 

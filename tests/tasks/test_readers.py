@@ -159,6 +159,11 @@ def test_a_candidate_in_the_pronouns_place(candidate, pronoun, before, expected)
     assert winograd.in_place(candidate, pronoun, before) == expected
 
 
+def test_json_that_is_nested_without_end(tmp_path):
+    with pytest.raises(ValueError, match=r"a\.json: its JSON is nested too deeply"):
+        list(tasks.find("coqa").read(write(tmp_path, {"a.json": '{\n"data": ' + "[" * 100_000})))
+
+
 def test_the_hubs_copies_of_a_corpus_give_its_official_text(tmp_path):
     official = " \n = Title = \n \n Some text . \n"
     rows = [{"text": text} for text in ("", " = Title = \n", "", " Some text . \n")]

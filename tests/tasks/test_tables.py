@@ -29,9 +29,16 @@ def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):
     assert rows(tmp_path, 'text\tlabel\n"Open\t1\nshut"\t0\n') == [('"Open', "1"), ('shut"', "0")]
 
 
+def test_the_word_total_is_an_item_anywhere_but_at_the_end_with_only_numbers(tmp_path):
+    expected = [("total", "1"), ("Sum", "0"), ("Total", "good")]
+    assert rows(tmp_path, "text,label\ntotal,1\nSum,0\nTotal,good\n") == expected
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("text,label\na,1\nb,0\n\nTotal,1\n,\n", "line 5: this last row looks like a spreadsheet's total"),
+        ("text;label\na;1\nGrand total:;1.234,5\n", "line 3: this last row looks like"),
         ('text,label\n"two\nlines",1\na,b,c\n', "line 4: 3 cells, where there are 2 columns"),
         ('text,label\na,1\n"open,1\nb,0\n', "line 3: not a valid row"),
         ("\nwords,label\na,1\n", "line 2: expected a header with the columns text, label, not 'words,label'"),
