@@ -29,13 +29,17 @@ def eval(
     if task is None:
         raise ValueError("name a task: `gpt2rt eval --list` shows them")
     tasks.find(task)  # a wrong name matters more than a missing option
-    from gpt2rt.evaluate.run import evaluate
+    from gpt2rt.evaluate.run import evaluate, save
 
-    result = evaluate(task, EvalOptions.gather(config, **flags), progress)
-    if as_json:
-        print_json(result.to_json())
-    else:
-        _print_result(result)
+    options = EvalOptions.gather(config, **flags)
+    result = evaluate(task, options, progress)
+    try:
+        save(result, options)
+    finally:  # a full disk does not cost the scores
+        if as_json:
+            print_json(result.to_json())
+        else:
+            _print_result(result)
 
 
 def _print_tasks(name: str | None, as_json: bool) -> None:

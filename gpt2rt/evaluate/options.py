@@ -1,6 +1,5 @@
 """The options of `eval`."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +19,9 @@ class EvalOptions(Options):
     limit: int | None = option(None, low=1, help="Take only the first N items. Those of a text are its windows.")
     predictions: Path | None = option(None, help="Save each item's prediction in this JSONL file.")
 
-    shots: str | None = option(None, help="Solved examples before each item. Several, as in 0,1,4,16, give a table.")
+    shots: tuple[int, ...] | None = option(
+        None, help="Solved examples before each item. Several, as in 0,1,4,16, give a table."
+    )
     examples: Path | None = option(None, help="The data to take solved examples from. By default, the other items.")
     resample: bool = option(False, help="Draw new solved examples for each item, which is slower than sharing them.")
     seed: int = option(0, high=2**63 - 1, help="Decides the solved examples, sampled text and random baselines.")
@@ -44,11 +45,7 @@ class EvalOptions(Options):
     max_overlap: float = option(0.0, high=1, help="The share of an item's 8-grams that the corpus may hold.")
 
     def __post_init__(self) -> None:
-        if type(self.shots) is int:
-            object.__setattr__(self, "shots", str(self.shots))
         super().__post_init__()
-        if self.shots is not None and not re.fullmatch(r" *\d+ *(, *\d+ *)*", self.shots):
-            raise ValueError(f"--shots must be a count, or several as in 0,1,4,16, not {self.shots!r}")
         if self.max_overlap and not self.corpus:
             raise ValueError("--max-overlap needs --corpus")
         if self.plot and self.plot.suffix.lower() not in _PICTURES:
@@ -58,7 +55,7 @@ class EvalOptions(Options):
     def shot_counts(self, task: Task | TextTask) -> list[int]:
         if self.shots is None:
             return [task.shots if isinstance(task, Task) else 0]
-        return sorted({int(count) for count in self.shots.split(",")})
+        return sorted(self.shots)
 
     def check(self, task: Task | TextTask) -> None:
         """Refuse the options that this task cannot honour."""

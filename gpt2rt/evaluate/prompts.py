@@ -76,6 +76,8 @@ class Fitter:
 
         texts = []
         for text, length in map(self._solve, shots):
+            if length > 2 * self._room:  # not worth encoding again for each item
+                break
             texts.append(text)
             if (excess := excess + length) > len(texts):  # tokens merge across a join, so the sum is only a guide
                 break

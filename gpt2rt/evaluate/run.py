@@ -41,7 +41,7 @@ def evaluate(name: str, options: EvalOptions, stage: Stage = lambda *_: nullcont
     for shots in options.shot_counts(task):
         with stage(f"{task.name}, {shots}-shot" if shots else task.name, 1) as advance:
             runs.append(work.run(shots, clean, advance))
-    result = Result(
+    return Result(
         task=task.name,
         title=task.title,
         model=options.model,
@@ -52,11 +52,13 @@ def evaluate(name: str, options: EvalOptions, stage: Stage = lambda *_: nullcont
         skipped=dict(work.skipped),
         published=task.published,
     )
+
+
+def save(result: Result, options: EvalOptions) -> None:
     if options.predictions:
         result.save_predictions(options.predictions)
     if options.plot:
         result.save_plot(options.plot)
-    return result
 
 
 def _check_needs(task: Task | TextTask, options: EvalOptions) -> None:

@@ -55,7 +55,8 @@ def test_several_counts_of_shots_give_a_table_and_a_plot(cli, folder, tiny_folde
         ("copa --data hidden.jsonl --limit 1", "hidden.jsonl, line 2: there is no label"),
         ("copa --data nq.jsonl", "nq.jsonl, line 1: there is no field 'premise'"),
         ("copa --data copa.jsonl --limit 0", "--limit must be at least 1"),
-        ("copa --data copa.jsonl --shots -1", "--shots must be a count"),
+        ("copa --data copa.jsonl --shots -1", "--shots must be at least 0"),
+        ("copa --data copa.jsonl --shots 1,few", "--shots must be an integer"),
         ("copa --data copa.jsonl --stride 5", "--stride does not apply to copa"),
         ("copa --data copa.jsonl --stop-word-filter", "--stop-word-filter does not apply"),
         ("copa --data copa.jsonl --template {a}", "--template does not apply"),
@@ -78,6 +79,15 @@ def test_several_counts_of_shots_give_a_table_and_a_plot(cli, folder, tiny_folde
 def test_a_mistake_gets_one_line(arguments, message, cli, folder, tiny_folder):
     status, out, err = cli("eval", *arguments.split(), "--model", tiny_folder)
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_a_full_disk_costs_neither_the_scores_nor_the_earlier_predictions(cli, folder, tiny_folder, small_disk):
+    (folder / "saved").write_text("earlier")
+    arguments = ("copa", "--data", "copa.jsonl", "--model", tiny_folder, "--predictions", "saved", "--json")
+    with small_disk(100):
+        status, out, err = cli("eval", *arguments)
+    assert (status, json.loads(out)["n"], (folder / "saved").read_text()) == (1, 2, "earlier")
+    assert err.endswith("saved: File too large\n")
 
 
 def test_a_pipe_for_the_predictions_is_refused_before_the_model_loads(cli, folder):

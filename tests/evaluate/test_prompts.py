@@ -22,7 +22,7 @@ def fit(tiny_folder):
 
 
 def story(text):
-    return Example(None, {"story": text, "endings": ("X", "YY")}, 0)
+    return Example(None, {"story": text, "choices": ("X", "YY")}, 0)
 
 
 @pytest.mark.parametrize("resample", [False, True])
@@ -55,6 +55,13 @@ def test_whole_examples_are_dropped_to_fit(length, count, fit):
     opening = "".join(f"{letter * 40} X\n\n" for letter in "ABC"[:count])
     assert (request.shots, request.truncated) == (count, False)
     assert pairs == [(opening + "Z" * length, " X"), (opening + "Z" * length, " YY")]
+
+
+def test_a_huge_example_is_never_joined_to_a_prompt(fit, monkeypatch):
+    openings, encode = [], Fitter._encode
+    monkeypatch.setattr(Fitter, "_encode", lambda *call: openings.append(call[1]) or encode(*call))
+    assert fit("storycloze", story("Z"), [story("A"), story("B" * 10_000)])[0].shots == 1
+    assert openings == ["", "A X\n\n"]
 
 
 def test_an_item_that_is_too_long_loses_its_start(fit):
