@@ -64,6 +64,15 @@ def test_sampling_follows_the_harnesss_seed(models):
     assert first != second and sample() == [first, second]
 
 
+def test_nothing_to_do_and_far_too_much(models):
+    ours = models[0]
+    assert [ask(ours, kind, []) for kind in ("loglikelihood", "loglikelihood_rolling", "generate_until")] == [[]] * 3
+    assert ask(ours, "loglikelihood_rolling", [("",)]) == [0.0]
+    assert len(ask(ours, "generate_until", [("", {"max_gen_toks": 2})])) == 1
+    huge, long = (ask(ours, "loglikelihood", [(LONG * count, " dog")]) for count in (200, 1))
+    assert_close(huge[0][0], long[0][0])
+
+
 def test_options_are_honoured_or_refused(models, tiny_folder):
     assert "fp32" in models[0].engine.description
     assert "fp16" in GPT2RT(str(tiny_folder), device="cuda:0", dtype="float16").engine.description
