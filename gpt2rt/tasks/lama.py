@@ -133,6 +133,7 @@ SUPERVISED = (
         read=read_facts,
         metrics=lambda outcomes: _precision(outcomes, [o.prediction in o.example.answers for o in outcomes]),
         target="token",
+        column="sub_label",
         cloze="[P*3] {subject}[P*3]",
         manual="{manual}",
     ),

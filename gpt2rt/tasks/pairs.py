@@ -37,7 +37,7 @@ def reader(
             texts = {fields[0]: reading.text(record, columns[0]), fields[1]: _text_or_nothing(record, columns[1])}
             name = next((name for name in _LABEL_COLUMNS if reading.has(record, name)), "label")
             spelled = reading.optional(record, name)
-            answer = record._replace(fields={name: _SPELLINGS.get(str(spelled), spelled)})
+            answer = record._replace(fields={name: _SPELLINGS.get(str(spelled).casefold(), spelled)})
             if labels:
                 yield Example(record, texts, reading.label(answer, name, labels), group=texts[fields[0]])
             else:

@@ -33,7 +33,7 @@ def _reader(
     """Labels are in the order in which the hub's copy numbers them. Items that share their first field are a group."""
 
     def read(source: Source) -> Iterator[Example]:
-        for record in (flat for row in reading.records(source) for flat in flatten(row)):
+        for record in (flat for row in reading.rows(source, names) for flat in flatten(row)):
             fields = {name: reading.text(record, name) for name in names}
             yield Example(record, fields, reading.label(record, "label", labels), group=fields[names[0]])
 
@@ -60,7 +60,8 @@ def _flatten_wsc(record: Record) -> list[Record]:
 
 
 def _read_multirc(source: Source) -> Iterator[Example]:
-    for record in (flat for row in reading.records(source) for flat in _flatten_multirc(row)):
+    rows = reading.rows(source, ("paragraph", "question", "answer"))
+    for record in (flat for row in rows for flat in _flatten_multirc(row)):
         fields = {name: reading.text(record, name) for name in ("paragraph", "question")}
         fields["answer"] = record.get("answer", str).strip()  # a few are empty in the official files
         yield Example(record, fields, reading.label(record, "label", _TRUTH), group=fields["paragraph"])

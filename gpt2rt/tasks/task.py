@@ -169,6 +169,7 @@ class Supervised:
     labels: tuple[str, ...] = ()
     derive: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda fields: {}  # more fields for the templates
     unlabelled: str = ""  # why some items of a labelled file have no label, if that is no mistake
+    column: str = ""  # where a row is one text, that text's column
 
     # For fine-tuning: one text, or the two on either side of the delimiter.
     texts: tuple[str, ...] = ()

@@ -1,6 +1,8 @@
 """The tasks for tuning, each on made-up rows in its data set's own formats."""
 
 import json
+import math
+import os
 
 import pytest
 from scipy import stats
@@ -69,6 +71,20 @@ def test_no_agreement_and_a_hidden_score_are_no_label(tmp_path):
         assert not example.solved
 
 
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("boolq", "passage,question,answer\na,b,TRUE"),
+        ("cb", "premise;hypothesis;label\na;b;contradiction"),
+        ("multirc", "paragraph,question,answer,label\na,b,c,1"),
+    ],
+    ids=range(3),
+)
+def test_superglue_from_a_table(tmp_path, name, table):
+    [example] = tasks.find_supervised(name).read(samples.write(tmp_path, {"dev.csv": table}))
+    assert (list(example.fields.values())[:2], example.label) == (["a", "b"], 1)
+
+
 def learn(folder, text, **columns):
     path = samples.write(folder, {"rows.jsonl" if text.startswith("{") else "rows.csv": text})
     learned = Columns(texts=("text",), **columns).learned_from(path)
@@ -82,6 +98,9 @@ def test_labels_as_people_spell_them(tmp_path):
     assert (columns.labels, labels) == (("-1", "2", "10"), [2, 0, 1, 1])
     columns, labels = learn(tmp_path, samples.jsonl([{"text": "a", "label": True}, {"text": "b", "label": "FALSE"}]))
     assert (columns.labels, labels) == (("FALSE", "true"), [1, 0])
+    assert learn(tmp_path, "text,label\na,caf\u00e9\nb,bar\nc,cafe\u0301\n")[1] == [1, 0, 1]
+    rows = [{"text": "a", "label": label} for label in (0.0, math.nan, 1.0)]
+    assert learn(tmp_path, samples.jsonl(rows))[1] == [0, None, 1]
     assert learn(tmp_path, "text;label\na;1,5\nb;-1\nc;2e1\n", regression=True)[1] == [1.5, -1, 20]
 
 
@@ -98,15 +117,25 @@ def test_a_choice_by_number_letter_column_or_text(tmp_path, labels):
         ("text,label\n" + "".join(f"a,{n / 7}\n" for n in range(1001)), {}, "add --regression"),
         ('text,label\na,"1,500"\n', {"regression": True}, "thousands or decimals"),
         ("text,label\na,nan\n", {"regression": True}, "must be a number"),
+        ("text,label\na,1e200\n", {"regression": True}, "in size at most"),
+        ("text,score\na,1\n", {"regression": True}, "a header with the columns text, label"),
+        ("text,label\n", {}, "holds no rows"),
+        (json.dumps({"text": "q", "x": ["u"] * 1001, "label": 0}), {"choices": ("x",)}, "1,001 choices"),
         ("text,x,y,label\nq,u,v,1\n", {"choices": ("x", "y")}, "from 0 or from 1"),
         ("text,x,y,label\nq,1,0,0\n", {"choices": ("x", "y")}, "either of two choices"),
         ("text,x,y,label\nq,u,v,w\n", {"choices": ("x", "y")}, "names no choice"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_what_is_ambiguous_is_refused(tmp_path, text, columns, message):
     with pytest.raises(ValueError, match=message):
         learn(tmp_path, text, **columns)
+
+
+def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "rows.csv")
+    with pytest.raises(ValueError, match="is a pipe"):
+        Columns(texts=("text",)).learned_from(tmp_path / "rows.csv")
 
 
 def test_correlations_are_scipys():
