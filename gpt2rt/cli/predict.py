@@ -18,33 +18,28 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Label rows with a tuned model or a learned prompt, and give the probabilities."""
-    from gpt2rt.tune.answers import measure
-    from gpt2rt.tune.predictor import Predictor
+    from gpt2rt.train import parallel
+    from gpt2rt.tune.labeller import Labeller
 
-    predictor = Predictor.from_pretrained(folder, device, weights, model=model)
-    if not (examples := predictor._read(path)):
-        raise ValueError(f"{path} holds no rows")
-    with progress("predicting", len(examples)) as advance:
-        predictions = predictor._predict(examples, advance)
-    solved = [
-        (example, p.label) for example, p in zip(examples, predictions, strict=True) if predictor._scored(example)
-    ]
-    metrics = measure(predictor._task, *zip(*solved, strict=True)) if solved else {}
+    with parallel.join(device) as world:
+        labeller = Labeller(folder, world.device, weights, model)
+        if not (examples := labeller.read(path)):
+            raise ValueError(f"{path} holds no rows")
+        with progress("predicting", len(examples)) as advance:
+            predictions = labeller.label(examples, advance)
+    scored, metrics = labeller.score(examples, predictions)
 
     rows = [
         {"file": str(example.record.path), example.record.unit: example.record.number} | asdict(prediction)
         for example, prediction in zip(examples, predictions, strict=True)
     ]
     if as_json:
-        return print_json(
-            {"version": 1, "n": len(rows), "scored": len(solved), "metrics": metrics, "predictions": rows}
-        )
-    unit = examples[0].record.unit
-    print_table((unit, "label", "probabilities"), [(row.get(unit, ""), *_shown(row)) for row in rows])
+        return print_json({"version": 1, "n": len(rows), "scored": scored, "metrics": metrics, "predictions": rows})
+    place = ["file"] * path.is_dir() + [examples[0].record.unit]
+    header = (*place, "choice, from 0" if labeller.task.target == "choice" else "label", "probabilities")
+    print_table(header, [(*(row.get(name, "") for name in place), *_shown(row)) for row in rows])
     if metrics:
-        note(
-            f"On {len(solved):,} labelled rows: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        )
+        note(f"On {scored:,} labelled rows: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
 
 
 def _shown(row: dict[str, Any]) -> tuple[str, str]:

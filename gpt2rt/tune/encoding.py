@@ -1,7 +1,10 @@
 """From an example to token ids, and to the places in them where its answer is read."""
 
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +30,15 @@ class Layout:
     max_length: int
     center: float = 0.0  # the head predicts a number less this, and over `spread`
     spread: float = 1.0
+
+    def __post_init__(self) -> None:
+        worded = self.readout == "words"
+        if not 1 <= len(self.templates) <= 2 - worded or self.target == ("number" if worded else "token"):
+            raise ValueError(f"{self.readout} cannot read a {self.target} from {len(self.templates)} template(s)")
+        if len(self.verbalizers) != len(self.labels) * worded or not all(self.verbalizers):
+            raise ValueError("each label needs its words, unless a head reads it")
+        if not (math.isfinite(self.center) and 0 < self.spread < math.inf):
+            raise ValueError(f"numbers cannot have a mean of {self.center} and a spread of {self.spread}")
 
     @property
     def slots(self) -> int:
@@ -56,16 +68,18 @@ class Encoder:
         self._task, self._layout, self._tokenizer = task, layout, tokenizer
         self._templates = [templates.parse(template) for template in layout.templates]
         self._anchors = {p: self._ids(p) for pieces in self._templates for p in pieces if isinstance(p, str)}
-        self._space = "" if layout.templates[0].endswith(("\n", r"\n")) else " "  # before the answer
+        pieces = self._templates[0]
+        ends_line = any(isinstance(last, str) and last.endswith("\n") for last in pieces[-1:])
+        self._space = "" if ends_line else " "  # before the answer
         self._verbalizers = [self._ids(self._space + words) for words in layout.verbalizers]
 
-        pieces = self._templates[0]
         fixed = sum(len(self._anchors[p]) if isinstance(p, str) else isinstance(p, Slot) for p in pieces)
         fixed += max(map(len, self._verbalizers), default=1) - 1
         self._room = layout.max_length - fixed
         least = fixed + sum(isinstance(p, Field) for p in pieces) + (layout.target == "choice")
         if least > layout.max_length:
             raise ValueError(f"the template needs {least} tokens or more, and a sequence has {layout.max_length}")
+        _warn_of_prefixes(self._verbalizers, layout.verbalizers)
 
     def __call__(self, example: Example) -> Item:
         layout, fields = self._layout, {**example.fields, **self._task.derive(example.fields)}
@@ -129,6 +143,15 @@ class Encoder:
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode_ordinary(text[: _LONGEST_TOKEN * (self._layout.max_length + 1)])
+
+
+def _warn_of_prefixes(ids: Sequence[list[int]], verbalizers: Sequence[str]) -> None:
+    """No text is likelier than its own beginning."""
+    for (short, first), (long, second) in pairwise(sorted(zip(ids, verbalizers, strict=True))):
+        if long[: len(short)] == short:
+            advice = "Give it other words with --verbalizers"
+            warnings.warn(f"{second!r} begins with {first!r}, so it can never be the answer. {advice}", stacklevel=2)
+            return
 
 
 def truncation_notice(cut: Sequence[Item], limit: int) -> str:

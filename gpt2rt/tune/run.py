@@ -10,10 +10,11 @@ from urllib.parse import quote
 
 import torch
 
-from gpt2rt import hub, weights
+from gpt2rt import hub, memory, weights
+from gpt2rt.config import GPT2Config
 from gpt2rt.tasks.columns import Columns
 from gpt2rt.tasks.task import Supervised
-from gpt2rt.train import parallel, run
+from gpt2rt.train import estimate, parallel, run
 from gpt2rt.tune import methods, results, splits, store
 from gpt2rt.tune.encoding import truncation_notice
 from gpt2rt.tune.options import TuneOptions
@@ -39,6 +40,8 @@ def tune(name: str, options: TuneOptions, observer: Observer | None = None) -> d
         ours, *baselines = methods.choose(task, next(iter(parts.values())).train, config, options)
         if len(parts) > 1 and not ours.frozen:
             raise ValueError(f"each of the {len(parts)} relations would need a model of its own: add --freeze")
+        if not all(method.frozen for method in (ours, *baselines)):
+            _check_fits(config, world.device)
         searches = {
             method.name: {
                 name: Search(task, method, part, base, options, _home(options.out, method.name, name))
@@ -55,22 +58,42 @@ def tune(name: str, options: TuneOptions, observer: Observer | None = None) -> d
 
         def work() -> dict[str, Any]:
             found: dict[str, dict[str, Any]] = {method: {} for method in searches}
+            saved = (options.out / run.TUNED).exists() and all(s.finished for s in searches[ours.name].values())
             for method, by_part in searches.items():
                 for name, search in by_part.items():
                     found[method][name] = search.run(observer or Observer())
                     if method != ours.name:
                         search.discard_weights()
-                if method == ours.name:  # now, so that nothing is lost if a baseline fails
+                if method == ours.name and not saved:  # now, so that nothing is lost if a baseline fails
                     _save(by_part, found[method], columns, options)
             facts = {"model": options.model, "frozen": ours.frozen, "template": ours.layout.templates[0]}
             facts |= {"verbalizers": ours.layout.verbalizers, "truncated": truncated, "skipped": dict(skipped)}
             return results.summarize(task, parts, found) | facts
 
         with run.claim(options.out, identity, defaults):
-            result = remembered(options.out / RESULT, work)
+            result = remembered(options.out / RESULT, work, "method", "metrics", "trials")
+            _check_kept(options.out, ours.frozen)
             for search in searches[ours.name].values():
                 search.discard_weights()
     return result
+
+
+def _check_fits(config: GPT2Config, device: torch.device) -> None:
+    """The weights, their gradients and AdamW's moments, without the activations, which a smaller pass can shrink."""
+    need = sum(estimate.memory(config, 0, bf16=False).values())
+    room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory.capacity()
+    if need > room:
+        raise ValueError(
+            f"tuning this model needs over {need / 2**30:,.1f} GiB, and {device} has {room / 2**30:,.1f}. "
+            "Try a smaller one, or `gpt2rt ptune --freeze`"
+        )
+
+
+def _check_kept(out: Path, frozen: bool) -> None:
+    """A result must not be reported without the predictor that earned it."""
+    for name in (run.TUNED,) if frozen else (run.TUNED, run.MODEL):
+        if not (out / name).exists():
+            raise FileNotFoundError(f"{out} holds a {RESULT}, but no {name}. To train again, choose another --out")
 
 
 def _home(out: Path, method: str, part: str) -> Path:

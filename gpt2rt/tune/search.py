@@ -30,6 +30,7 @@ from gpt2rt.versions import read_versioned
 
 VERSION = 1  # of result.json, and of the files that lead to it
 
+_FOUND = "search.json"
 _FEW = 256  # examples, below which the papers' batches would leave too few steps
 _SMALL_BATCH = 8
 
@@ -73,7 +74,8 @@ class Search:
     def __init__(
         self, task: Supervised, method: Method, splits: Splits, base: Base, options: TuneOptions, folder: Path
     ) -> None:
-        self.task, self.method, self.splits, self.base, self.folder = task, method, splits, base, folder
+        self.task, self.method, self.base = task, method, base
+        self._splits, self._folder = splits, folder
         encode = Encoder(task, method.layout, base.tokenizer)
         self.items = {split: list(map(encode, examples)) for split, examples in vars(splits).items()}
         self._reported = self.items["test"] or self.items["dev"]
@@ -97,7 +99,11 @@ class Search:
 
     def run(self, observer: Observer) -> dict[str, Any]:
         """`trials` describes each trial. `labels` has, for each seed at the best point, the reported items' labels."""
-        return remembered(self.folder / "search.json", lambda: self._run(observer))
+        return remembered(self._folder / _FOUND, lambda: self._run(observer), "trials", "labels")
+
+    @property
+    def finished(self) -> bool:
+        return (self._folder / _FOUND).exists()
 
     def best_network(self, found: dict[str, Any]) -> Network:
         trials = (trial for point in self._grid for trial in point)
@@ -141,28 +147,31 @@ class Search:
 
             def judge() -> dict[str, float]:
                 predictions, loss = answer(network, self.items["dev"], self.base.tokenizer)
-                metrics = measure(self.task, self.splits.dev, [prediction.label for prediction in predictions])
+                metrics = measure(self.task, self._splits.dev, [prediction.label for prediction in predictions])
                 return metrics | {"loss": loss}
 
-            title = f"{self.folder.name}, rate {trial.lr:g}, batch {trial.batch_size}, seed {trial.seed}"
+            title = f"{self._folder.name}, rate {trial.lr:g}, batch {trial.batch_size}, seed {trial.seed}"
             with observer.training(title, trial.steps) as watcher:
                 return trial.run(network, judge, watcher)
 
-        facts = remembered(trial.folder / "trial.json", train)
+        facts = remembered(trial.folder / "trial.json", train, "step", "steps", "dev")
         trial.discard_checkpoints()
-        return {name: facts[name] for name in ("step", "steps", "dev")}
+        return {name: value for name, value in facts.items() if name != "version"}
 
     def _label(self, network: Network, observer: Observer) -> list[str | int | float]:
-        with observer.answering(self.folder.name, len(self._reported)) as advance:
+        with observer.answering(self._folder.name, len(self._reported)) as advance:
             predictions, _ = answer(network, self._reported, self.base.tokenizer, advance=advance)
         return [prediction.label for prediction in predictions]
 
 
-def remembered(path: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """What `work` gave when it was first done."""
+def remembered(path: Path, work: Callable[[], dict[str, Any]], *keys: str) -> dict[str, Any]:
+    """What `work` gave when it was first done, which has these `keys`."""
     if not path.exists():
         text = json.dumps({"version": VERSION} | work(), indent=1)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path) as scratch:
             scratch.write_text(text + "\n")
-    return read_versioned(path, VERSION)
+    content = read_versioned(path, VERSION)
+    if lacking := [key for key in keys if key not in content]:
+        raise ValueError(f"{path} is damaged: it lacks {lacking[0]!r}. Remove it, and repeat the command")
+    return content

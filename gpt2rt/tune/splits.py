@@ -20,6 +20,7 @@ from gpt2rt.tune import templates
 from gpt2rt.tune.options import FinetuneOptions, PtuneOptions, TuneOptions
 
 _CUSTOM_ONLY = ("text", "label", "choices", "symmetric", "regression")
+_ITEMS_A_LABEL = 10  # on average, from which a label with just one looks like a slip
 
 
 @dataclass
@@ -147,9 +148,15 @@ def _warn_of_flaws(task: Supervised, part: Splits, whose: str) -> None:
         if (count := sum(_content(example) in seen for example in examples)) > len(examples) / 10:
             message = f"{count:,} of the {len(examples):,} {split} items{whose} are also training items"
             warnings.warn(f"{message}, so their score is too high", stacklevel=2)
-    taught = {example.label for example in part.train}
+    taught = Counter(example.label for example in part.train)
     if missing := [name for label, name in enumerate(task.labels) if label not in taught]:
         warnings.warn(f"no training item has the label {missing[0]!r}, so it cannot be learned", stacklevel=2)
+    if task.name == "custom" and task.labels and len(part.train) >= _ITEMS_A_LABEL * len(task.labels):
+        for example in part.train:
+            if example.label is not None and taught[example.label] == 1:
+                cause = f"no other training item has the label {task.labels[example.label]!r}. Is it misspelt?"
+                warnings.warn(str(example.record.error(cause)), stacklevel=2)
+                break
 
 
 def _content(example: Example) -> str:

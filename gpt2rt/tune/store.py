@@ -6,9 +6,10 @@ The file holds `prompt/NAME`, (slots, width), for each predictor: NAME is empty,
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import torch
 import xxhash
@@ -16,11 +17,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from gpt2rt import tasks
 from gpt2rt.files import atomic_path
 from gpt2rt.model import GPT2
 from gpt2rt.tasks.columns import Columns
+from gpt2rt.tasks.task import Supervised
 from gpt2rt.tokenizer import Tokenizer
-from gpt2rt.train.run import TUNED
+from gpt2rt.train.run import TRIALS, TUNED
 from gpt2rt.tune.encoding import Layout
 
 VERSION = 1
@@ -34,6 +37,14 @@ class Description:
     layout: Layout
     model: str | None  # the frozen model's name or folder
     fingerprint: str  # of the model and tokenizer that the vectors belong to
+
+    def find_task(self) -> Supervised:
+        task = self.columns.task() if self.columns else tasks.find_supervised(self.task)
+        if (task.target, task.labels) != (self.layout.target, self.layout.labels):
+            raise ValueError(f"its labels are not those of {task.name}")
+        if task.target == "label" and not task.labels:
+            raise ValueError("it has no labels")
+        return task
 
 
 def fingerprint(gpt: GPT2, tokenizer: Tokenizer) -> str:
@@ -50,13 +61,12 @@ def save(folder: Path, description: Description, tensors: Mapping[str, Tensor]) 
 
 def load(folder: Path) -> tuple[Description, dict[str, Tensor]]:
     if not (path := folder / TUNED).is_file():
-        cause = "Its run has not finished: repeat the command" if (folder / "run.json").exists() else "Name an --out"
-        raise FileNotFoundError(f"{folder} holds no {TUNED}. {cause} of `gpt2rt finetune` or `gpt2rt ptune`")
+        cause = "If its run has not finished, repeat that" if (folder / TRIALS).exists() else "Name an --out of"
+        raise FileNotFoundError(f"{folder} holds no {TUNED}. {cause} `gpt2rt finetune` or `gpt2rt ptune`")
     fields, tensors = read_tensors(path)
     try:
-        columns = fields["columns"] and Columns(**_with_tuples(fields["columns"]))
-        return Description(**fields | {"columns": columns, "layout": Layout(**_with_tuples(fields["layout"]))}), tensors
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        return _typed(fields, Description), tensors
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{path} is damaged: its description is not valid ({error})") from None
 
 
@@ -80,10 +90,23 @@ def read_tensors(path: Path, values: bool = True) -> tuple[dict[str, Any], dict[
             if (version := int(metadata["version"])) == VERSION:
                 names = file.keys() if values else ()
                 return dict(json.loads(metadata["description"])), {name: file.get_tensor(name) for name in names}
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is truncated, damaged or not from gpt2rt ({error})") from None
     raise ValueError(f"{path} has format version {version}, and this gpt2rt reads {VERSION}. Upgrade it")
 
 
-def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+def _typed(value: Any, kind: Any) -> Any:
+    """A value from JSON as the dataclass, tuple or scalar that an annotation asks for."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if value is None else _typed(value, arguments[0])
+    if origin is tuple and isinstance(value, list):
+        return tuple(_typed(one, arguments[0]) for one in value)
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        kinds = get_type_hints(kind)
+        return kind(**{name: _typed(one, kinds[name]) if name in kinds else one for name, one in value.items()})
+    if type(value) is kind or (origin is Literal and value in arguments):
+        return value
+    if kind is float and type(value) is int:
+        return float(value)
+    raise ValueError(f"{json.dumps(value)[:40]} is out of place")

@@ -7,7 +7,9 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
-_MARKS = re.compile(r"\{\{|\}\}|\[\[|\\[nt\\]|\{([^{}]+)\}|\[P(?:\*([1-9]\d{0,3}))?\]|\[MASK\]")
+MAX_SLOTS = 4096
+
+_MARKS = re.compile(r"\{\{|\}\}|\[\[|\\[nt\\]|\{([^{}]+)\}|\[P(?:\s*\*([^\[\]]*))?\]|\[MASK\]")
 _ESCAPES = {"{{": "{", "}}": "}", "[[": "[", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
 
@@ -34,11 +36,15 @@ def parse(template: str) -> list[Piece]:
         elif mark[0] == "[MASK]":
             if template[end:].strip():
                 raise ValueError(f"GPT-2 reads from the left, so [MASK] can only end the template: {template!r}")
+        elif mark[1]:
+            pieces += [words.rstrip(" "), Field(mark[1], words.endswith(" "))]
+            words = ""
         else:
-            count = int(mark[2] or 1)
-            marked = [Field(mark[1], words.endswith(" "))] if mark[1] else map(Slot, range(slots, slots + count))
-            pieces += [words.rstrip(" "), *marked]
-            words, slots = "", slots + (0 if mark[1] else count)
+            count = "1" if mark[2] is None else mark[2].strip()
+            if not (count.isdecimal() and 0 < float(count) <= MAX_SLOTS - slots):
+                raise ValueError(f"{mark[0][:20]} must count 1 slot or more, and a template may have {MAX_SLOTS:,}")
+            pieces += [words.rstrip(" "), *map(Slot, range(slots, slots + int(count)))]
+            words, slots = "", slots + int(count)
     return [piece for piece in (*pieces, (words + template[end:]).rstrip(" ")) if piece != ""]
 
 

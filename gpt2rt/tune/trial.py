@@ -53,7 +53,7 @@ class Trial:
         """
         options, path = self.options, self.folder / _BEST
         every = options.eval_every or self.epoch_steps
-        best = store.read_tensors(path, values=False)[0] if path.exists() else {}
+        best = self._read_best(values=False)[0] if path.exists() else {}
 
         def evaluate(step: int) -> Record:
             if not step:
@@ -72,6 +72,8 @@ class Trial:
         task = loop.Task(model=network, parallel=Parallel(network, world), batch=batch, evaluate=evaluate, done=done)
         self.folder.mkdir(parents=True, exist_ok=True)
         last = loop.fit(task, self._loop_options(every), self.folder, watcher)
+        if not best:
+            raise self._lost()
         return best | {"steps": last["step"]}
 
     def batch(self, step: int, tokens: int) -> Batch:
@@ -85,10 +87,9 @@ class Trial:
 
     def restore(self, network: Network) -> Network:
         """The network with the best weights, in eval mode."""
-        path, trained = self.folder / _BEST, _trained(network)
-        tensors = store.read_tensors(path)[1]
+        tensors, trained = self._read_best()[1], _trained(network)
         if {name: t.shape for name, t in tensors.items()} != {name: t.shape for name, t in trained.items()}:
-            raise ValueError(f"{path} is damaged. Remove {self.folder} to train it again")
+            raise self._lost()
         network.load_state_dict(tensors, strict=False)
         return network.eval()
 
@@ -97,6 +98,19 @@ class Trial:
 
     def discard_weights(self) -> None:
         (self.folder / _BEST).unlink(missing_ok=True)
+
+    def _read_best(self, values: bool = True) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        try:
+            best, tensors = store.read_tensors(self.folder / _BEST, values)
+        except (FileNotFoundError, ValueError):
+            raise self._lost() from None
+        if best.keys() != {"step", "dev"}:
+            raise self._lost()
+        return best, tensors
+
+    def _lost(self) -> ValueError:
+        """The whole search must go, since its other trials may have given their weights up for this one's."""
+        return ValueError(f"{self.folder / _BEST} is missing or damaged. Remove {self.folder.parent} to train again")
 
     def _loop_options(self, eval_every: int) -> LoopOptions:
         options = self.options

@@ -66,7 +66,9 @@ def test_a_frozen_model_learns_a_prompt_for_each_relation(tune, cli, tiny_folder
     assert one.label in ("the", "of") and two.label in ("and", "to") and 1 < len(one.probabilities) <= 5
     with pytest.raises(ValueError, match="row 1: 'predicate_id' must be one of P1, P2"):
         predictor.predict("a cat")
-    status, text, _ = cli("ptune", "lama", *flags, "--lr", "3e-3", "--epochs", "6", "--model", tiny_folder, "--out", out)
+    status, text, _ = cli(
+        "ptune", "lama", *flags, "--lr", "3e-3", "--epochs", "6", "--model", tiny_folder, "--out", out
+    )
     assert status == 0 and "accuracy_commonest" in text.split("relation  ")[1]
 
 

@@ -60,6 +60,17 @@ def test_verbalizers_of_one_token_share_a_sequence(encode, tokenizer):
     assert list(map(tokenizer.decode, said)) == [" the", " cat", " of the cat"]
 
 
+@pytest.mark.parametrize(("end", "word"), [(r"\n", "the"), (r"\n [MASK]", "the"), (r"\\n", " the")])
+def test_an_answer_that_begins_a_line_has_no_space(encode, tokenizer, end, word):
+    item, _ = encode("cola", PtuneOptions, {"sentence": "a"}, template="{sentence}" + end, verbalizers="acceptable=the")
+    assert tokenizer.decode([read.token for read in item.reads if read.candidate == 1]) == word
+
+
+def test_a_label_that_can_never_win_is_named(encode):
+    with pytest.warns(UserWarning, match="'the cat' begins with 'the', so it can never be the answer"):
+        encode("cola", PtuneOptions, {"sentence": "a"}, verbalizers="unacceptable=the cat,acceptable=the")
+
+
 def test_the_longest_text_loses_its_end(encode):
     item, texts = encode("rte", FinetuneOptions, {"premise": "12345678" * 10**6, "hypothesis": "78"}, max_length=12)
     assert texts == ["<0>123456<1> 78<2>"] and item.truncated

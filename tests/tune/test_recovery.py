@@ -1,10 +1,12 @@
 """A run that is stopped anywhere, and repeated, ends as the undisturbed one does."""
 
 import os
+import shutil
 import signal
 
 import pytest
 
+from gpt2rt import memory
 from gpt2rt.train import loop
 from gpt2rt.tune import store
 from tests.tune.rows import splits
@@ -60,3 +62,36 @@ def test_resumes_to_the_same_result(cli, command, tmp_path, monkeypatch):
     for change, named in ((("--seed", "1"), "--seed was [0], not [1]"), (("--train-limit", "20"), "the train data")):
         status, _, errors = cli(*command, "--out", out, *change)
         assert status == 1 and "holds a different run" in errors and named in errors
+
+
+def test_a_damaged_folder_is_mended_or_named(cli, tiny_folder, tmp_path, small_disk):
+    out = tmp_path / "out"
+    flags = ("--epochs", "1", "--model", tiny_folder, "--device=cpu", "--out", out)
+    command = "finetune", "custom", *splits(tmp_path, "label", (4, 2)), *flags
+
+    def refusal():
+        status, text, errors = cli(*command)
+        assert status == 1 and not text
+        return errors.splitlines()[-1]
+
+    with small_disk(10**5):
+        assert "best.safetensors" in refusal()
+    status, expected, _ = cli(*command)
+    assert status == 0
+    (out / "result.json").write_text('{"version": 1}')
+    assert "result.json is damaged: it lacks 'method'. Remove it" in refusal()
+    (out / "result.json").unlink()
+    assert cli(*command) == (0, expected, "")
+
+    (out / "tuned.safetensors").unlink()
+    assert "holds a result.json, but no tuned.safetensors" in refusal()
+    (out / "result.json").unlink()
+    assert f"is missing or damaged. Remove {out / 'trials/finetune'} to" in refusal()
+    shutil.rmtree(out / "trials/finetune")
+    assert cli(*command)[:2] == (0, expected) and (out / "tuned.safetensors").exists()
+
+
+def test_a_model_too_large_to_tune_is_refused_at_once(cli, command, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda: 3 * (tiny_folder / "model.safetensors").stat().st_size)
+    status, _, errors = cli(*command, "--out", tmp_path / "out")
+    assert status == 1 and "tuning this model needs" in errors and not (tmp_path / "out").exists()

@@ -1,6 +1,9 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,7 +16,7 @@ PROMPT = torch.linspace(-1, 1, 128).reshape(2, 64).sin()
 HEAD = {"head.weight": torch.linspace(0, 90, 128).reshape(2, 64).cos() / 8, "head.bias": torch.tensor([0.5, 0.0])}
 
 
-def write_version_1(folder, model, readout="words", tensors=None, version="1", **changes):
+def write_version_1(folder, model, readout="words", tensors=None, version="1", in_layout=(), **changes):
     """Spelled out, so that it fails if a later release can no longer open what this one stored."""
     description = {
         "task": "custom",
@@ -24,6 +27,7 @@ def write_version_1(folder, model, readout="words", tensors=None, version="1", *
         "model": str(model),
         "fingerprint": "6bc00e00328b5718",
     }
+    description["layout"].update(in_layout)
     metadata = {"version": version, "description": json.dumps(description | changes)}
     save_file({"prompt/": PROMPT} if tensors is None else tensors, folder / "tuned.safetensors", metadata)
     return folder
@@ -47,9 +51,29 @@ def test_version_1_opens(tiny_folder, tmp_path, readout):
     assert_close(list(narrow.probabilities.values()), scores.softmax(0), "float16")
 
 
+def test_rows_as_programs_have_them(tiny_folder, tmp_path, monkeypatch):
+    predictor = Predictor.from_pretrained(write_version_1(tmp_path, tiny_folder), "cpu")
+    texts = ["the cat", "so it is", "rows.csv"]
+    expected = predictor.predict(texts)
+    assert predictor.predict(np.array(texts)) == predictor.predict({"body": t, "y": np.nan} for t in texts) == expected
+    with ThreadPoolExecutor(3, initializer=torch.set_num_threads, initargs=[1]) as pool:
+        assert list(pool.map(predictor.predict, [texts, texts[:1]] * 3)) == [expected, predictor.predict(texts[0])] * 3
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text("body\nthe cat\n")
+    with pytest.warns(UserWarning, match="taken as one row's text"):
+        assert predictor.predict("rows.csv") == predictor.predict(["rows.csv"])
+    with pytest.raises(ValueError, match="row 2: 'body' must be text, not null"):
+        predictor.predict([{"body": "a"}, {"body": np.nan}])
+    with pytest.raises(TypeError, match="not a table"):
+        predictor.predict(SimpleNamespace(columns=["body"]))
+    with pytest.raises(TypeError, match="from_pretrained"):
+        Predictor(tmp_path)
+
+
 def test_a_prompt_needs_its_own_model(tiny_folder, tmp_path):
     write_version_1(tmp_path, tmp_path / "gone")
-    with pytest.raises(FileNotFoundError, match="gone"):
+    with pytest.raises(FileNotFoundError, match=r"which --model can name: .*gone"):
         Predictor.from_pretrained(tmp_path)
     assert Predictor.from_pretrained(tmp_path, model=shutil.copytree(tiny_folder, tmp_path / "copy")).predict([]) == []
     model = GPT2.from_pretrained(make_checkpoint(tmp_path / "other", TINY))
@@ -66,6 +90,16 @@ def test_a_prompt_needs_its_own_model(tiny_folder, tmp_path):
         ({"version": "x"}, "damaged"),
         ({"layout": {"templates": []}}, "damaged"),
         ({"columns": 3}, "damaged"),
+        ({"columns": None}, "damaged"),
+        ({"fingerprint": 5}, "5 is out of place"),
+        ({"in_layout": {"templates": ["[P*4096]" * 10**5]}}, "damaged: .* may have 4,096"),
+        ({"in_layout": {"templates": [7]}}, "7 is out of place"),
+        ({"in_layout": {"max_length": 10**12}}, "do not fit the model's context"),
+        ({"in_layout": {"max_length": -1}}, "damaged: the template needs"),
+        ({"in_layout": {"target": "number"}}, "cannot read a number"),
+        ({"in_layout": {"verbalizers": ["of"]}}, "each label needs its words"),
+        ({"in_layout": {"labels": ["yes", "no"]}}, "not those of custom"),
+        ({"in_layout": {"spread": 10**400}}, "damaged"),
         ({"tensors": {}}, "holds no prompt"),
         ({"tensors": {"prompt/": PROMPT[:1]}}, "do not fit"),
         ({"tensors": {"prompt/": PROMPT} | HEAD}, "do not fit"),

@@ -21,6 +21,15 @@ def test_the_blank_must_come_last():
 
 
 @pytest.mark.parametrize(
+    "template", ["[P*0]", "[P*10000]", "[P*three]", "[P*4096][P]", "[P*" + "9" * 5000 + "]"], ids=range(5)
+)
+def test_a_wrong_count_of_slots_is_not_taken_for_words(template):
+    assert count_slots("[P * 3][P*4093]") == 4096
+    with pytest.raises(ValueError, match="must count 1 slot or more, and a template may have 4,096"):
+        parse(template)
+
+
+@pytest.mark.parametrize(
     ("template", "manual"),
     [("[P*3] {a}[P*3]", "{a}"), ("{a}[P][P]{b}[P]?", "{a} {b}?"), ("{a} [P] is [[P]", "{a} is [[P]")],
 )
