@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice, product
 from pathlib import Path
@@ -65,9 +66,8 @@ def _find_header(
             if twice := [name for name in wanted if names.count(name) > 1]:
                 raise ValueError(f"{path}, line {number + 1}: two columns are named {twice[0]!r}")
             return number + 1, mark, cells
-    for _, mark, cells in splits:
-        if headerless and len(cells) == len(headerless):
-            return 0, mark, list(headerless)
+    if fitting := Counter(mark for _, mark, cells in splits if headerless and len(cells) == len(headerless)):
+        return 0, fitting.most_common(1)[0][0], list(headerless)
     expected = "a header with the columns " + ", or ".join(", ".join(columns) for columns in layouts)
     expected += f", or rows of {', '.join(headerless)}" if headerless else ""
     number, first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (1, ""))

@@ -25,6 +25,10 @@ def test_one_table_saved_in_many_ways(text, tmp_path):
     assert rows(tmp_path, text, ("text", "label")) == [('"Go," I said', "1"), ("plain", "0")]
 
 
+def test_without_a_header_the_delimiter_is_the_one_that_fits_most_rows(tmp_path):
+    assert rows(tmp_path, "well, yes;1\nplain;0\n", ("text", "label")) == [("well, yes", "1"), ("plain", "0")]
+
+
 def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):
     assert rows(tmp_path, 'text\tlabel\n"Open\t1\nshut"\t0\n') == [('"Open', "1"), ('shut"', "0")]
 
