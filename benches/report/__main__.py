@@ -32,6 +32,8 @@ def main(argv=None):
                 print(f"redrew {path.relative_to(ROOT)}", file=sys.stderr)
     except (ValueError, OSError) as error:
         problems.append(str(error))
+    except ImportError as error:
+        problems.append(f"the results are stored, but drawing them needs {error.name}: install it, and `make charts`")
     for problem in problems:
         print(problem, file=sys.stderr)
     return int(bool(problems))

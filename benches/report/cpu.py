@@ -1,6 +1,6 @@
 """The blocks of docs/benchmarks.md that are measured on a CPU."""
 
-from benches.report import contests, speed
+from benches.report import contests, sections
 from benches.report.markdown import NOT_MEASURED, caption, table
 
 MODELS = ("gpt2", "distilgpt2")
@@ -49,11 +49,11 @@ def scheduler(results):
 
 def scaling(results):
     by_batch, by_length = {"Generating by batch": r"decode (\d+) x"}, {"Prefill by length": r"prefill 1 x (\d+)"}
-    return speed.scaling(results, "cpu", by_batch, by_length, {"Generating by size": "decode"})
+    return sections.scaling(results, "cpu", by_batch, by_length, {"Generating by size": "decode"})
 
 
 def contributions(results):
-    return speed.contributions(results, "cpu")
+    return sections.contributions(results, "cpu")
 
 
 def kernels(results):

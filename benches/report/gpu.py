@@ -1,6 +1,6 @@
 """The blocks of docs/benchmarks.md that are measured on a GPU."""
 
-from benches.report import contests, speed
+from benches.report import contests, sections
 from benches.report.charts import Chart, Lines
 from benches.report.markdown import NOT_MEASURED, NOTHING, caption, table
 
@@ -54,11 +54,11 @@ def scaling(results):
         "Training by length": r"train \d+ x (\d+)",
     }
     by_size = {"Generating by size": "decode 1 x", "Prefill by size": "prefill", "Training by size": "train"}
-    return speed.scaling(results, "gpu", by_batch, by_length, by_size)
+    return sections.scaling(results, "gpu", by_batch, by_length, by_size)
 
 
 def contributions(results):
-    return speed.contributions(results, "gpu")
+    return sections.contributions(results, "gpu")
 
 
 def scheduler(results):

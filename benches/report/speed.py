@@ -1,13 +1,10 @@
-"""The blocks of speed: the README's headline, and those of docs/benchmarks.md that both kinds of device share."""
+"""The blocks that sum up all stored timings: the README's headline, and the versions of what was timed."""
 
 import re
 
 from benches.report import contests
 from benches.report.charts import Bars, Chart
-from benches.report.markdown import NOT_MEASURED, NOTHING, caption, machine, table, times
-from benches.report.plan import SIZES
-from gpt2rt import weights
-from gpt2rt.config import PRESETS
+from benches.report.markdown import machine, table, times
 
 # What is done, against whom, the section that has it, and the result, workload and contender that it comes from.
 HEADLINES = [
@@ -68,45 +65,3 @@ def software(results):
         paths = (row["path"] for result in results.read(name).get("results", ()) for row in result["rows"])
         found |= {match[0] for path in paths if (match := re.match(r"[\w.-]+ \d+(\.\d+)+", path))}
     yield f"Versions: {', '.join(sorted(found, key=str.lower))}."
-
-
-def scaling(results, place, by_batch, by_length, by_size):
-    """A chart, and its three tables. Each series is a title, and a pattern whose group is the x of a workload."""
-    sizes = {model: f"{place}/size-{model}" for model in SIZES}
-    panels = [
-        contests.series(
-            title, axis, [(int(re.search(pattern, c.workload)[1]), c) for c in results.contests(name, pattern)]
-        )
-        for name, axis, kinds in ((f"{place}/by-batch", "batch", by_batch), (f"{place}/by-length", "tokens", by_length))
-        for title, pattern in kinds.items()
-    ]
-    for title, pattern in by_size.items():
-        points = [
-            (round(weights.parameters(PRESETS[model]) / 1e6), c)
-            for model, name in sizes.items()
-            for c in results.contests(name, pattern)
-        ]
-        panels.append(contests.series(title, "million parameters", points))
-    if not any(panels):
-        yield NOTHING
-        return
-    yield Chart(f"{place}-scaling", "Tokens a second by batch, length and model size", list(filter(None, panels)))
-
-    for series in ("batch", "length"):
-        yield f"**By {series}**"
-        yield from contests.beside_peers(results, (f"{place}/by-{series}", ""))
-    yield "**By model size**, with random weights"
-    lines = []
-    for model, name in sizes.items():
-        measured = results.contests(name)
-        lines += [line for c in measured for line in contests.peer_lines(c, f"{model}, {contests.title(c)}")]
-        lines += [[model, "", "", "", "", NOT_MEASURED, "", ""]] * (not measured)
-    yield contests.peer_table(lines)
-    yield caption(results, *sizes.values())
-
-
-def contributions(results, place):
-    measured = results.contests(name := f"{place}/contributions")
-    if panels := list(filter(None, map(contests.steps_panel, measured))):
-        yield Chart(f"{place}-contributions", "Speed as each part is turned on", panels)
-    yield from contests.in_steps(results, name)
