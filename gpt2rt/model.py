@@ -45,8 +45,10 @@ class Attention(nn.Module):
         key_mask, starts, cache, backend, copies = context
         qkv = ops.linear(x, self.c_attn.weight, self.c_attn.bias, backend=backend)  # (batch, time, 3 * width)
         keys, values = (None, None) if cache is None else cache._extend(self.layer, qkv)
+        if copies is not None:  # widened, because the backward pass sums the copies' gradients in this type
+            qkv = qkv.to(torch.promote_types(qkv.dtype, torch.float32)).index_select(1, copies[0]).to(qkv.dtype)
         mixed = ops.attention(
-            qkv if copies is None else qkv.index_select(1, copies[0]),
+            qkv,
             self.config.n_head,
             key_mask=key_mask,
             starts=starts,
@@ -120,6 +122,12 @@ class GPT2(nn.Module):
     def __init__(self, config: GPT2Config, *, backend: Backend = "auto") -> None:
         super().__init__()
         check_backend(backend)
+        if not isinstance(config, GPT2Config):
+            raise TypeError(
+                f"config must be a gpt2rt.GPT2Config, not a {type(config).__module__}.{type(config).__name__}"
+            )
+        if torch.get_default_device().type == "cpu":
+            weights.check_fits(config)
         self.config, self.backend = config, backend
         self.check_ids = True
         self.gradient_checkpointing = False
@@ -150,6 +158,7 @@ class GPT2(nn.Module):
         config = replace(stored.config, **changes)
         if weights.shapes(config) != weights.shapes(stored.config):
             raise ValueError(f"the weights of {name_or_folder} do not fit a model with {changes}")
+        weights.check_fits(config)
         with torch.device("meta"):
             model = cls(config, backend=backend)
         tensors = {name: torch.from_numpy(array.astype("float32", order="C")) for name, array in stored.tensors.items()}
@@ -259,10 +268,16 @@ class GPT2(nn.Module):
             raise ValueError("give either input_ids or inputs_embeds")
         integers = {"input_ids": input_ids, "position_ids": position_ids, "labels": labels}
         for name, tensor in {"inputs_embeds": inputs_embeds, "attention_mask": attention_mask, **integers}.items():
-            if tensor is not None and not isinstance(tensor, Tensor):
+            if tensor is None:
+                continue
+            if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
-            if tensor is not None and name in integers:
+            if tensor.device != self.wpe.weight.device:
+                raise ValueError(f"{name} is on {tensor.device}, but the model is on {self.wpe.weight.device}")
+            if name in integers:
                 ops.check_integers(name, tensor)
+        if inputs_embeds is not None and not inputs_embeds.is_floating_point():
+            raise TypeError(f"inputs_embeds must be floating-point, not {inputs_embeds.dtype}")
         if cache is not None and not isinstance(cache, KVCache):
             raise TypeError(f"cache must come from new_cache, and not be a {type(cache).__name__}")
         if input_ids is None and (inputs.ndim != 3 or inputs.shape[2] != config.n_embd):
@@ -273,8 +288,8 @@ class GPT2(nn.Module):
         past = 0 if cache is None else cache.length
         if batch == 0 or time == 0:
             raise ValueError(f"the input is empty: its shape is {tuple(inputs.shape)}")
-        if cache is not None and cache.batch_size != batch:
-            raise ValueError(f"the cache was made for a batch of {cache.batch_size}, not {batch}")
+        if cache is not None:
+            cache._check(config, batch)
         numbered = position_ids is not None and cache is None  # such a row may pack more than one context
         if past + time > config.n_positions and not numbered:
             raise ValueError(f"the input has {past + time} tokens, but the model's context is {config.n_positions}")

@@ -5,6 +5,7 @@ All are differentiable once, follow autocast, take weights as [out, in] with any
 a named backend works or raises.
 """
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -41,12 +42,15 @@ def attention(
         lines up with the last key.
     scale: the factor on the scores, by default 1 / sqrt(head size).
     """
-    if qkv.ndim != 3 or n_head < 1 or qkv.shape[2] == 0 or qkv.shape[2] % (3 * n_head):
+    _check_floats(qkv=qkv)
+    if not isinstance(n_head, int):
+        raise TypeError(f"n_head must be an int, not a {type(n_head).__name__}")
+    if qkv.ndim != 3 or n_head < 1 or qkv.shape[2] % (3 * n_head):
         raise ValueError(f"qkv must be (batch, time, 3 * width) for {n_head} equal heads, not {tuple(qkv.shape)}")
     batch, time, head_size = qkv.shape[0], qkv.shape[1], qkv.shape[2] // (3 * n_head)
     n_keys, dtype = time, _compute_dtype(qkv)
     if keys is not None or values is not None:
-        if keys is None or values is None or keys.ndim != 4 or keys.shape[2] < time:
+        if not isinstance(keys, Tensor) or values is None or keys.ndim != 4 or keys.shape[2] < time:
             raise ValueError(
                 "keys and values go together, as (batch, n_head, keys, head size) with a key for each query"
             )
@@ -55,10 +59,12 @@ def attention(
         keys, values = keys.to(dtype), values.to(dtype)
     _expect(qkv, (batch, n_keys), key_mask=key_mask)
     _expect(qkv, (batch, time), starts=starts)
+    if starts is not None:
+        check_integers("starts", starts)
     _check_dropout(dropout)
     scale = head_size**-0.5 if scale is None else scale
-    if not scale > 0:
-        raise ValueError(f"scale must be positive, not {scale}")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
     limit = f"the attention kernel takes heads of up to {_MAX_HEAD_SIZE}" if head_size > _MAX_HEAD_SIZE else None
     return _path(backend, qkv, limit).attention(qkv.to(dtype), n_head, keys, values, key_mask, starts, dropout, scale)
 
@@ -77,7 +83,7 @@ def add_layer_norm(
 
     The stream keeps its own precision under autocast; the normalised rows are in the type that products will take.
     """
-    path = _norm_path(backend, x, residual, gain, shift, dropout)
+    path = _norm_path(backend, x, residual, gain, shift, eps, dropout)
     return path.add_layer_norm(x, residual, gain, shift, eps, dropout, _compute_dtype(x))
 
 
@@ -93,9 +99,10 @@ def layer_norm_gelu(
     backend: Backend = "auto",
 ) -> Tensor:
     """`gelu(layer_norm(x) @ weight.T + bias)`: the front of the MLP."""
-    path = _norm_path(backend, x, None, gain, shift, 0.0)
+    path = _norm_path(backend, x, None, gain, shift, eps, 0.0)
     _check_gelu(approximate)
-    dtype = _check_linear(x, x.shape[-1], weight, bias)
+    _check_floats(bias=bias)
+    dtype = _check_linear(x, weight, bias)
     return path.layer_norm_gelu(x, None, gain, shift, weight, bias, None, None, eps, 0.0, approximate, dtype)[0]
 
 
@@ -118,23 +125,24 @@ def mlp(
 
     As one op, its backward pass applies the GELU's slope inside the product that goes back through `out_weight`.
     """
-    path = _norm_path(backend, x, residual, gain, shift, dropout)
+    path = _norm_path(backend, x, residual, gain, shift, eps, dropout)
     _check_gelu(approximate)
-    dtype = _check_linear(x, x.shape[-1], weight, bias)
-    _check_linear(x, weight.shape[0], out_weight, out_bias)
+    _check_floats(bias=bias, out_weight=out_weight, out_bias=out_bias)
+    dtype = _check_linear(x, weight, bias)
+    _check_linear(x, out_weight, out_bias, inputs=weight.shape[0])
     parameters = gain, shift, weight, bias, out_weight, out_bias
     return path.layer_norm_gelu(x, residual, *parameters, eps, dropout, approximate, dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: Backend = "auto") -> Tensor:
     """`x @ weight.T + bias`. On a GPU, the gradients of fp32 weights are never rounded to 16 bits."""
-    dtype = _check_linear(x, x.shape[-1], weight, bias)
+    dtype = _check_linear(x, weight, bias)
     return _path(backend, x).linear(x, weight, bias, dtype)
 
 
 def logits(x: Tensor, weight: Tensor, *, backend: Backend = "auto") -> Tensor:
     """`x @ weight.T` in fp32 or wider. GPT-2's logits lie near -100, where 16 bits cannot tell close tokens apart."""
-    dtype = _check_linear(x, x.shape[-1], weight, None)
+    dtype = _check_linear(x, weight, None)
     return _path(backend, x).logits(x, weight, dtype)
 
 
@@ -153,9 +161,11 @@ def linear_cross_entropy(
     count: the divisor, in place of the number of labels, for a batch that is one part of a larger step.
     check_labels: on a GPU the check waits for the device. Without it, a label out of range makes the loss NaN there.
     """
-    dtype = _check_linear(x, x.shape[-1], weight, None)
+    dtype = _check_linear(x, weight, None)
     _expect(x, tuple(x.shape[:-1]), labels=labels)
     check_integers("labels", labels)
+    if isinstance(count, int) and count < 0:
+        raise ValueError(f"count must be at least 0, not {count}")
     if check_labels:
         check_ids("label", labels, len(weight), ignored=True)
     x, labels = x.reshape(-1, x.shape[-1]), labels.reshape(-1).long()
@@ -173,6 +183,8 @@ def document_starts(position_ids: Tensor) -> Tensor:
 
 
 def check_integers(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
 
@@ -199,8 +211,11 @@ def _path(backend: Backend, x: Tensor, limit: str | None = None) -> Any:
 
 
 def _norm_path(
-    backend: Backend, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, dropout: float
+    backend: Backend, x: Tensor, residual: Tensor | None, gain: Tensor, shift: Tensor, eps: float, dropout: float
 ) -> Any:
+    _check_floats(x=x, gain=gain, shift=shift)
+    if not eps >= 0:
+        raise ValueError(f"eps must be at least 0, not {eps}")
     _expect(x, tuple(x.shape), residual=residual)
     _expect(x, tuple(x.shape[-1:]), gain=gain, shift=shift)
     _check_dropout(dropout)
@@ -210,15 +225,26 @@ def _norm_path(
 def _compute_dtype(x: Tensor) -> torch.dtype:
     """The type in which products take `x`."""
     device = x.device.type
-    if not x.is_floating_point():
-        raise TypeError(f"expected a floating-point tensor, not {x.dtype}")
     if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype
 
 
-def _check_linear(x: Tensor, inputs: int, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    if weight.ndim != 2 or weight.shape[1] != inputs:
+def _check_floats(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise TypeError(f"{name} must be a floating-point tensor, not {kind}")
+        if tensor.ndim == 0 or tensor.shape[-1] == 0:
+            raise ValueError(
+                f"{name} must have a last dimension that is not empty, and has shape {tuple(tensor.shape)}"
+            )
+
+
+def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int | None = None) -> torch.dtype:
+    _check_floats(x=x, weight=weight)
+    inputs = inputs or x.shape[-1]
+    if weight.ndim != 2 or weight.shape[1] != inputs or weight.shape[0] == 0:
         raise ValueError(f"weight must be [out, in] with in = {inputs}, not {tuple(weight.shape)}")
     _expect(x, tuple(weight.shape), weight=weight)
     _expect(x, (weight.shape[0],), bias=bias)
@@ -231,9 +257,13 @@ def _check_linear(x: Tensor, inputs: int, weight: Tensor, bias: Tensor | None) -
 def _expect(x: Tensor, shape: tuple[int, ...], **tensors: Tensor | None) -> None:
     """Kernels trust their pointers, so each tensor that is given must have this shape and be on the device of `x`."""
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.shape != shape:
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+        if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
-        if tensor is not None and tensor.device != x.device:
+        if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device}, but the input is on {x.device}")
 
 

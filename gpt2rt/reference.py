@@ -96,6 +96,8 @@ class Block(nn.Module):
 class GPT2(nn.Module):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
+        if torch.get_default_device().type == "cpu":
+            weights.check_fits(config)
         self.config = config
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.wpe = nn.Embedding(config.n_positions, config.n_embd)
@@ -121,6 +123,7 @@ class GPT2(nn.Module):
     @classmethod
     def from_tensors(cls, config: GPT2Config, tensors: Mapping[str, Any]) -> "GPT2":
         """The same from a copy of NumPy arrays, named as in `weights.shapes`."""
+        weights.check_fits(config)
         with torch.device("meta"):
             model = cls(config)
         state = {name: torch.from_numpy(array.astype("float32", order="C")) for name, array in tensors.items()}
@@ -190,6 +193,8 @@ class GPT2(nn.Module):
         if attention_mask is not None and attention_mask.shape not in ((batch, end), (batch, time)):
             raise ValueError(f"attention_mask has shape {tuple(attention_mask.shape)}, not {(batch, end)}")
         if cache is not None:
+            if len(cache.layers[0][0]) != batch:
+                raise ValueError(f"the cache was made for a batch of {len(cache.layers[0][0])}, not {batch}")
             attention_mask = cache.whole_mask(attention_mask, time)
 
         keys = torch.arange(end, device=inputs_embeds.device)
@@ -222,8 +227,11 @@ class GPT2(nn.Module):
 
     def new_cache(self, batch_size: int, capacity: int | None = None) -> Cache:
         config, like = self.config, self.wte.weight
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         shape = (batch_size, config.n_head, min(capacity or config.n_positions, config.n_positions), config.head_size)
-        return Cache([(like.new_zeros(shape), like.new_zeros(shape)) for _ in self.h])
+        with torch.inference_mode(False):  # or the cache could be written only in that mode
+            return Cache([(like.new_zeros(shape), like.new_zeros(shape)) for _ in self.h])
 
     def step(self, tokens: Tensor, position: Tensor, cache: Cache, head: Tensor) -> Tensor:
         """The logits (batch, vocabulary) that follow `tokens` (batch, 1) at `position` (1,), given `self.head()`.

@@ -4,6 +4,7 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from gpt2rt import GPT2, GPT2Config, reference
+from gpt2rt.cache import KVCache
 from tests.kernels.compare import launches
 from tests.tolerance import assert_close
 
@@ -80,6 +81,26 @@ def test_a_cache_takes_any_number_of_tokens_at_a_time(tiny_folder, backend, devi
     first = model(inputs[:, :3], attention_mask=mask[:, :3], cache=cache).logits
     later = [model(part, cache=cache).logits for part in inputs[:, 3:].split([1, 8], 1)]
     assert_close(torch.cat([first, *later], 1), model(inputs, attention_mask=mask).logits)
+
+
+@pytest.mark.parametrize("kind", [GPT2, reference.GPT2], ids=["ours", "reference"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_cache_outlives_inference_mode(tiny_folder, kind, mode):
+    model, inputs = kind.from_pretrained(tiny_folder), ids(1, 5)
+    with torch.inference_mode():
+        cache = model.new_cache(1)
+        model(inputs[:, :4], attention_mask=torch.ones(1, 4), cache=cache)
+    with mode():
+        assert_close(model(inputs[:, 4:], cache=cache).logits, model(inputs).logits[:, 4:])
+
+
+@pytest.mark.parametrize("kind", [GPT2, reference.GPT2], ids=["ours", "reference"])
+def test_absurd_sizes_and_a_cache_of_another_batch_are_refused(tiny_config, kind):
+    with pytest.raises(ValueError, match="parameters"):
+        kind(GPT2Config(n_layer=1024, n_head=16, n_embd=32768))
+    model = kind(tiny_config)
+    with pytest.raises(ValueError, match="a batch of 2, not 1"):
+        model(ids(1, 3), cache=model.new_cache(2))
 
 
 def test_gradients_flow_through_a_cache(model):
@@ -187,6 +208,9 @@ def test_a_new_length_compiles_no_kernel(tiny_folder, monkeypatch):
         ({"input_ids": ids(1, 2), "attention_mask": [[1, 1]]}, TypeError, "attention_mask must be a tensor"),
         ({"input_ids": ids(1, 2), "labels": torch.zeros(1, 2)}, TypeError, "labels must hold integers"),
         ({"input_ids": ids(1, 2), "cache": ()}, TypeError, "new_cache"),
+        ({"input_ids": ids(1, 2), "cache": KVCache(GPT2Config(), 1)}, ValueError, "another model, with n_layer=12"),
+        ({"input_ids": ids(1, 2, device="meta")}, ValueError, "is on meta, but the model is on cpu"),
+        ({"inputs_embeds": ids(1, 2, 64)}, TypeError, "floating-point"),
         ({}, ValueError, "either input_ids or inputs_embeds"),
     ],
 )
