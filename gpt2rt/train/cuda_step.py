@@ -62,6 +62,8 @@ class CudaStep:
 
         self._loss, self._num_items = weights.new_zeros(()), weights.new_ones((), dtype=torch.int64)
         self.graphs: dict[object, Graph | None] = {}  # by the batch's shapes; None after its first, eager, pass
+        # PyTorch's own stream for captures belongs to the device of the process's first one.
+        self._stream = torch.cuda.Stream(weights.device) if weights.is_cuda else None
         model.zero_grad()
 
     def __call__(self, batches: Sequence[Mapping[str, Tensor]], num_items: int, lr: float) -> tuple[Tensor, Tensor]:
@@ -112,7 +114,7 @@ class CudaStep:
             pool = next((other.graph.pool() for other in self.graphs.values() if other), None)
             graph = Graph(torch.cuda.CUDAGraph(), {name: tensor.clone() for name, tensor in batch.items()})
             gc.collect()  # now, because freeing an old graph during a capture is an error
-            with torch.cuda.graph(graph.graph, pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph.graph, pool, self._stream, capture_error_mode="thread_local"):
                 self._accumulate(graph.batch)
             self.graphs[key] = graph
         return self.graphs.get(key)

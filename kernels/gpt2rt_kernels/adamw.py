@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt2rt_kernels.arithmetic import in_fours
+
 BLOCK = 1024  # the buffers are whole blocks, and a block decays or does not
 
 
@@ -44,7 +46,7 @@ def _adamw_kernel(
     decayed_blocks: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + in_fours(BLOCK)
     length, step = tl.load(norm), tl.load(steps) + 1
     if length < float("inf"):  # false for NaN too
         gradient = tl.load(buffers.gradients + at) * (1 / tl.maximum(length / clip, 1.0))

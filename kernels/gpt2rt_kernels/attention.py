@@ -17,15 +17,15 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2rt_kernels import launch
+from gpt2rt_kernels.arithmetic import LOG2_E, softmax_step
 from gpt2rt_kernels.dropout import draw_seed, kept, load_key
 from gpt2rt_kernels.launch import cdiv, launcher
 from gpt2rt_kernels.tiles import load_tile, store_tile, tiled
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 _PADDING = 128  # per-query statistics are padded to whole tiles, so that they load unmasked
 STATISTICS_ROWS = tl.constexpr(_PADDING)
 
-_any_length = triton.jit(do_not_specialize=["n_queries", "n_keys"])
+_any_size = triton.jit(do_not_specialize=["n_queries", "n_keys", "n_head"])
 
 
 class Tiling(NamedTuple):
@@ -35,25 +35,32 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def tile_width(head_size: int, dtype: torch.dtype) -> int:
+    """Narrow 16-bit heads are padded to 64. With fewer columns, CUDA 12's assembler can miscompile a `wgmma` chain."""
+    return max(launch.power_of_two(head_size), 16 if dtype == torch.float32 else 64)
+
+
 def _tilings(q: Tensor) -> tuple[Tiling, Tiling, Tiling]:
     """For the forward, dq and dk-dv kernels. The last may not span more queries than the two that feed it."""
-    row_bytes = max(launch.power_of_two(q.shape[-1]), 16) * q.element_size()
-    if q.dtype == torch.float32 or row_bytes > 256:
-        small = Tiling(32, 32, 8, 2) if row_bytes <= 256 else Tiling(16, 16, 4, 1)
+    width = tile_width(q.shape[-1], q.dtype)
+    if q.dtype == torch.float32 and width == 64:  # both halves of each split operand must fit the registers
+        return Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 16, 4, 2)
+    if q.dtype == torch.float32 or width > 128:
+        small = Tiling(32, 32, 4, 2) if width < 64 else Tiling(16, 16, 4, 1)
         return small, small, small
-    if row_bytes <= 128:
+    if width == 64:
         return Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2)
     return Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)
 
 
 @triton.jit
-def _place(length: tl.tensor, BLOCK: tl.constexpr, HEADS: tl.constexpr, REVERSED: tl.constexpr) -> tl.tuple:
+def _place(length: tl.tensor, n_head: tl.tensor, BLOCK: tl.constexpr, REVERSED: tl.constexpr) -> tl.tuple:
     """This program's batch row, head and first token. A head's tiles run together, to share its keys in L2."""
     tiles = tl.cdiv(length, BLOCK)
     matrix, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     if REVERSED:
         tile = tiles - 1 - tile
-    return matrix // HEADS, matrix % HEADS, tile * BLOCK
+    return matrix // n_head, matrix % n_head, tile * BLOCK
 
 
 @triton.jit
@@ -111,9 +118,12 @@ def _query_bounds(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """A tile of keys is seen by queries [begin, end), and needs a mask only up to `middle`."""
+    """A tile of keys is seen by queries [begin, end), and needs a mask only up to `middle`.
+
+    All three are multiples of QUERIES, which lets the compiler load the queries' statistics in pairs.
+    """
     diagonal = first_key - (n_keys - n_queries)
-    begin, end = tl.maximum(diagonal, 0) // QUERIES * QUERIES, n_queries
+    begin, end = tl.maximum(diagonal, 0) // QUERIES * QUERIES, tl.cdiv(n_queries, QUERIES) * QUERIES
     middle = tl.minimum(tl.cdiv(tl.maximum(diagonal + KEYS - 1, 0), QUERIES) * QUERIES, end)
     if starts is not None:  # starts never decrease: count the query tiles that begin before these keys end
         end = begin
@@ -126,15 +136,7 @@ def _query_bounds(
     return begin, middle, end
 
 
-@triton.jit
-def softmax_step(scores: tl.tensor, scale: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """Fold a tile into each row's running softmax: its weights, the factor on earlier ones, the new peak and total."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
-
-
-@_any_length
+@_any_size
 def _attention_kernel(
     q_tiles: tl.tensor_descriptor,
     k_tiles: tl.tensor_descriptor,
@@ -148,16 +150,16 @@ def _attention_kernel(
     scale: float,
     n_queries: int,
     n_keys: int,
-    HEADS: tl.constexpr,
+    n_head: int,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    batch, head, first_query = _place(n_queries, QUERIES, HEADS, REVERSED=True)  # the longest rows go first
+    batch, head, first_query = _place(n_queries, n_head, QUERIES, REVERSED=True)  # the longest rows go first
     queries = first_query + tl.arange(0, QUERIES)
     bounds = _key_bounds(first_query, batch, key_mask, starts, n_queries, n_keys, QUERIES, KEYS)
     if seed is not None:
-        key = load_key(seed, batch * HEADS + head)
+        key = load_key(seed, batch * n_head + head)
 
     q = load_tile(q_tiles, (batch, head, first_query, 0), n_queries)
     out = tl.zeros(q.shape, tl.float32)
@@ -179,10 +181,10 @@ def _attention_kernel(
 
     total = tl.where(total == 0, float("inf"), total)  # no key: zero output now, zero probabilities in backward
     store_tile(out_tiles, (batch, head, first_query, 0), n_queries, out * (1 / (total * (1 - dropout)))[:, None])
-    tl.store(lse + _statistics_at(batch * HEADS + head, n_queries) + queries, peak + tl.log2(total))
+    tl.store(lse + _statistics_at(batch * n_head + head, n_queries) + queries, peak + tl.log2(total))
 
 
-@_any_length
+@_any_size
 def _query_gradient_kernel(
     q_tiles: tl.tensor_descriptor,
     k_tiles: tl.tensor_descriptor,
@@ -199,18 +201,18 @@ def _query_gradient_kernel(
     scale: float,
     n_queries: int,
     n_keys: int,
-    HEADS: tl.constexpr,
+    n_head: int,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """dq = scale * ds k, where ds = p * (d_out v' - delta). Also writes delta = sum(d_out * out), for dk's kernel."""
-    batch, head, first_query = _place(n_queries, QUERIES, HEADS, REVERSED=True)
+    batch, head, first_query = _place(n_queries, n_head, QUERIES, REVERSED=True)
     queries, corner = first_query + tl.arange(0, QUERIES), (batch, head, first_query, 0)
     bounds = _key_bounds(first_query, batch, key_mask, starts, n_queries, n_keys, QUERIES, KEYS)
-    statistics = _statistics_at(batch * HEADS + head, n_queries) + queries
+    statistics = _statistics_at(batch * n_head + head, n_queries) + queries
     if seed is not None:
-        key = load_key(seed, batch * HEADS + head)
+        key = load_key(seed, batch * n_head + head)
 
     row_lse = tl.load(lse + statistics)
     q, d_out = load_tile(q_tiles, corner, n_queries), load_tile(d_out_tiles, corner, n_queries)
@@ -235,7 +237,7 @@ def _query_gradient_kernel(
     store_tile(dq_tiles, corner, n_queries, dq * (scale / (1 - dropout)))
 
 
-@_any_length
+@_any_size
 def _key_value_gradient_kernel(
     q_tiles: tl.tensor_descriptor,
     k_tiles: tl.tensor_descriptor,
@@ -252,24 +254,24 @@ def _key_value_gradient_kernel(
     scale: float,
     n_queries: int,
     n_keys: int,
-    HEADS: tl.constexpr,
+    n_head: int,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """dk = scale * ds' q and dv = p' d_out. Tiles are (keys, queries), so both products take them from registers."""
-    batch, head, first_key = _place(n_keys, KEYS, HEADS, REVERSED=False)
+    batch, head, first_key = _place(n_keys, n_head, KEYS, REVERSED=False)
     keys, corner = first_key + tl.arange(0, KEYS), (batch, head, first_key, 0)
     bounds = _query_bounds(first_key, batch, key_mask, starts, n_queries, n_keys, QUERIES, KEYS)
-    statistics = _statistics_at(batch * HEADS + head, n_queries)
+    statistics = _statistics_at(batch * n_head + head, n_queries)
     if seed is not None:
-        key = load_key(seed, batch * HEADS + head)
+        key = load_key(seed, batch * n_head + head)
 
     k, v = load_tile(k_tiles, corner, n_keys), load_tile(v_tiles, corner, n_keys)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for UNMASKED in tl.static_range(2):
         for first_query in range(bounds[UNMASKED], bounds[UNMASKED + 1], QUERIES):
-            queries = tl.multiple_of(first_query, QUERIES) + tl.arange(0, QUERIES)
+            queries = first_query + tl.arange(0, QUERIES)
             q = load_tile(q_tiles, (batch, head, first_query, 0), n_queries)
             d_out = load_tile(d_out_tiles, (batch, head, first_query, 0), n_queries)
             scores = tl.dot(k, q.T, input_precision=PRECISION)
@@ -305,7 +307,7 @@ def _run(kernel: Any, tiling: Tiling, operands: list[tuple[Tensor, int]], *argum
     """`operands` pairs each tensor with its tile's height. It starts with q and k, and ends with an output."""
     (q, _), (k, _), *_, (output, height) = operands
     batch, n_head, n_queries, head_size = q.shape
-    width = max(launch.power_of_two(head_size), 16)
+    width = tile_width(head_size, q.dtype)
     kernel[(batch * n_head * cdiv(output.shape[2], height),)](
         *(tiled(tensor, rows, width) for tensor, rows in operands),
         *arguments,

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt2rt_kernels.arithmetic import mix
 from gpt2rt_kernels.launch import cdiv
 
 _BLOCK = 4096  # words
@@ -29,10 +30,8 @@ def _checksum_kernel(table: tl.tensor, BLOCK: tl.constexpr) -> None:
         total = tl.zeros((BLOCK,), tl.int64)
         while start < count:
             index = start + tl.arange(0, BLOCK)
-            bits = tl.load(words + index, mask=index < count, other=0) + index.to(tl.uint32) * 0x61C88647
-            bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
-            bits = (bits ^ (bits >> 15)) * 0x735A2D97
-            total += (bits ^ (bits >> 15)).to(tl.int64)
+            bits = tl.load(words + index, mask=index < count, other=0)
+            total += mix(bits + index.to(tl.uint32) * 0x61C88647).to(tl.int64)
             start += tl.num_programs(0) * BLOCK
         tl.atomic_add(entry + 2, tl.sum(total), sem="relaxed")
 

@@ -23,6 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2rt_kernels import launch, matmul
+from gpt2rt_kernels.arithmetic import LOG2_E
 from gpt2rt_kernels.launch import cdiv, launcher
 from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
 from gpt2rt_kernels.parameters import cast, gradient_from_scaled, write_product
@@ -31,7 +32,6 @@ from gpt2rt_kernels.tiles import store_tile, tiled
 CHUNK_BYTES = 2**30  # of E
 _TILING = Tiling(128, 256, 64, 8, 3, resident=1, parts=2)
 _ROWS = 8  # for each program of the kernels that go once over x
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _IGNORED = tl.constexpr(-100)
 _HEADROOM = tl.constexpr(58.0)  # how far, in bits, the log-sum-exp may lie above the anchor
 _LIFT = tl.constexpr(5.0)  # bits by which a second pass raises E, to keep small probabilities normal numbers in fp16
@@ -62,7 +62,7 @@ def _label_logit_kernel(
         inputs = tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns, inside, 0.0).to(tl.float32)
         sums += inputs * tl.load(weight + label[:, None] * TOKEN_STRIDE + columns * INPUT_STRIDE, inside, 0.0)
     otherwise = tl.where(label == _IGNORED, float("inf"), float("nan"))
-    tl.store(anchors + rows, tl.where(valid, tl.sum(sums, 1) * _LOG2_E, otherwise), rows < n_rows)
+    tl.store(anchors + rows, tl.where(valid, tl.sum(sums, 1) * LOG2_E, otherwise), rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -95,8 +95,8 @@ def _exp_logits_kernel(
             columns = tl.arange(0, parts[0].shape[1])[None, :]
             rival = (columns != (label - first)[:, None]) & (columns < -first + product.outputs)
             scores = tl.where(rival, parts[part], float("-inf"))
-            peak = tl.maximum(tl.max(scores, 1) * _LOG2_E, -1e30)
-            weights = tl.exp2(scores * _LOG2_E - peak[:, None])
+            peak = tl.maximum(tl.max(scores, 1) * LOG2_E, -1e30)
+            weights = tl.exp2(scores * LOG2_E - peak[:, None])
             if part_lse is not None:
                 at = tl.cast(first // parts[0].shape[1], tl.int64) * n_rows + rows
                 tl.store(part_lse + at, peak + tl.log2(tl.sum(weights, 1)), rows < n_rows)
@@ -131,7 +131,7 @@ def _loss_kernel(
         peak, rivals = new_peak, rivals * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(part - new_peak), 0)
     total = rivals + tl.exp2(own - peak)
     loss = (peak - own) + tl.log2(total)
-    tl.store(losses + rows, loss / _LOG2_E, rows < n_rows)
+    tl.store(losses + rows, loss / LOG2_E, rows < n_rows)
 
     moved = counted & ((loss > _HEADROOM) | NARROW)
     anchor = tl.where(moved, own + loss - _LIFT, own)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt2rt_kernels.arithmetic import mix
+
 
 def draw_seed(probability: float, device: torch.device) -> Tensor | None:
     """From PyTorch's generator and on the device, so that checkpointing replays it and a CUDA graph draws a new one."""
@@ -16,23 +18,14 @@ def draw_seed(probability: float, device: torch.device) -> Tensor | None:
 
 
 @triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
-    """MurmurHash3's finaliser."""
-    bits = bits.to(tl.uint32)
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)
-
-
-@triton.jit
 def load_key(seed: tl.tensor, matrix: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """What `kept` needs to mask one of the matrices that share a seed."""
-    return _mix(tl.load(seed) ^ matrix), _mix(tl.load(seed + 1) ^ matrix)
+    return mix(tl.load(seed) ^ matrix), mix(tl.load(seed + 1) ^ matrix)
 
 
 @triton.jit
 def kept(key: tl.tuple, rows: tl.tensor, columns: tl.tensor, probability: tl.tensor) -> tl.tensor:
     """Whether each element survives. `rows` and `columns` broadcast against each other."""
-    bits = (_mix(key[0] ^ rows.to(tl.uint32)) ^ _mix(key[1] ^ columns.to(tl.uint32))) * 0x9E3779B1
+    bits = (mix(key[0] ^ rows.to(tl.uint32)) ^ mix(key[1] ^ columns.to(tl.uint32))) * 0x9E3779B1
     bits = (bits ^ (bits >> 15)) * 0x85EBCA6B
     return bits >= tl.cast(probability * 4294967296.0, tl.uint32)

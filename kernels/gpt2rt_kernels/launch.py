@@ -29,8 +29,11 @@ def processors(device: torch.device) -> int:
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """`tl.dot` rounds fp32 operands to tf32 unless told not to. It may do so only where PyTorch's products would."""
-    return "ieee" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
+    """`tl.dot` rounds fp32 operands to tf32 unless told not to. It may do so only where PyTorch's products would.
+
+    Otherwise it splits each operand in two and takes three tf32 products, as PyTorch's own fp32 attention does.
+    """
+    return "tf32x3" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
 
 
 def refuse_second_derivatives() -> None:
@@ -60,6 +63,8 @@ def launcher(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
         def run(*args: P.args, **kwargs: P.kwargs) -> None:
             assert isinstance(args[0], Tensor)
             with torch.cuda.device_of(args[0]):
+                if args[0].is_cuda:  # Triton builds descriptors before it gives a new thread a CUDA context
+                    torch.cuda.set_device(args[0].get_device())
                 function(*args, **kwargs)
 
         operator = torch.library.custom_op(f"gpt2rt::{function.__name__.lstrip('_')}", run, mutates_args=outputs)

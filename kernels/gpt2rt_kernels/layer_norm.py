@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2rt_kernels import launch
+from gpt2rt_kernels.arithmetic import in_fours
 from gpt2rt_kernels.dropout import draw_seed, kept, load_key
 from gpt2rt_kernels.launch import cdiv, launcher
 from gpt2rt_kernels.linear import as_rows
@@ -60,7 +61,7 @@ def _norm_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], in_fours(COLUMNS)[None, :]
     at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < n_rows) & (columns < WIDTH)
     DTYPE: tl.constexpr = (x if stream is None else stream).dtype.element_ty
     values = load_stream(x, residual, seed, dropout, rows, columns, inside, WIDTH, DTYPE)
@@ -70,10 +71,8 @@ def _norm_kernel(
     mean = tl.sum(values, 1, keep_dims=True) / WIDTH
     centred = tl.where(columns < WIDTH, values - mean, 0.0)
     inverse_std = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / WIDTH + eps)
-    result = centred * inverse_std * tl.load(gain + columns, columns < WIDTH) + tl.load(
-        shift + columns, columns < WIDTH
-    )
-    tl.store(normed + at, result, inside)
+    gains, shifts = tl.load(gain + columns, columns < WIDTH), tl.load(shift + columns, columns < WIDTH)
+    tl.store(normed + at, centred * inverse_std * gains + shifts, inside)
     tl.store(statistics + 2 * rows, mean, rows < n_rows)
     tl.store(statistics + 2 * rows + 1, inverse_std, rows < n_rows)
 
@@ -96,9 +95,9 @@ def _norm_gradient_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, COLUMNS)[None, :]
+    columns = in_fours(COLUMNS)[None, :]
     gains = tl.load(gain + columns, columns < WIDTH, 0.0).to(tl.float32)
-    d_gain, d_shift = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_gain, d_shift = tl.zeros((1, COLUMNS), tl.float32), tl.zeros((1, COLUMNS), tl.float32)
     for first in range(tl.program_id(0) * ROWS, n_rows, tl.num_programs(0) * ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
         at, inside = rows.to(tl.int64) * WIDTH + columns, (rows < n_rows) & (columns < WIDTH)
@@ -117,12 +116,12 @@ def _norm_gradient_kernel(
         if seed is not None:
             d_sum = tl.where(kept(load_key(seed, 0), rows, columns, dropout), d_sum * (1 / (1 - dropout)), 0.0)
         tl.store(dx + at, d_sum, inside)
-        d_gain += d_out * unit
-        d_shift += d_out
+        d_gain += tl.sum(d_out * unit, 0, keep_dims=True)
+        d_shift += tl.sum(d_out, 0, keep_dims=True)
 
     parts = tl.program_id(0) * WIDTH + columns
-    tl.store(d_gain_parts + parts, tl.sum(d_gain, 0, keep_dims=True), columns < WIDTH)
-    tl.store(d_shift_parts + parts, tl.sum(d_shift, 0, keep_dims=True), columns < WIDTH)
+    tl.store(d_gain_parts + parts, d_gain, columns < WIDTH)
+    tl.store(d_shift_parts + parts, d_shift, columns < WIDTH)
 
 
 def _tiling(width: int, elements: int) -> tuple[int, int, int]:
@@ -178,7 +177,8 @@ def _write_norm_gradients(
 ) -> None:
     rows, columns, warps = _tiling(stream.shape[1], 2048)
     tensors = d_normed, d_stream, stream, statistics, gain, seed, dx, d_residual, *parts
-    _norm_gradient_kernel[(parts.shape[1],)](*tensors, dropout, *stream.shape, rows, columns, num_warps=warps)
+    options = {"num_warps": warps, "maxnreg": 128}  # with more, a fourth program would wait for the other three to end
+    _norm_gradient_kernel[(parts.shape[1],)](*tensors, dropout, *stream.shape, rows, columns, **options)
 
 
 class NormBuffers(NamedTuple):

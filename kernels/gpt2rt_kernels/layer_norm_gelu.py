@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2rt_kernels import launch, matmul
+from gpt2rt_kernels.arithmetic import gelu
 from gpt2rt_kernels.launch import cdiv, launcher
 from gpt2rt_kernels.layer_norm import load_stream, norm_backward, prepare_norm, write_norm
 from gpt2rt_kernels.linear import as_rows
@@ -28,25 +29,6 @@ from gpt2rt_kernels.tiles import load_tile, store_tile, tiled
 FEW_ROWS = 32
 _FORWARD_TILING = Tiling(128, 256, 64, 8, 3, resident=1, parts=2)
 _BACKWARD_TILING = Tiling(128, 128, 64, 8, 4, resident=1)
-
-
-@triton.jit
-def gelu(x: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The value and the slope. FORM is "none" (exact), "tanh", or "fast": the hardware's tanh, good to 11 bits."""
-    if FORM == "none":
-        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        gate_slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
-    else:
-        square = x * x
-        angle = x * (0.7978845608028654 + 0.035677408136300125 * square)  # sqrt(2 / pi) * (x + 0.044715 x^3)
-        if FORM == "fast":
-            gate = 0.5 + 0.5 * tl.inline_asm_elementwise(
-                "tanh.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1
-            )
-        else:
-            gate = 1 / (1 + tl.exp2(angle * -2.8853900817779268))  # (1 + tanh(angle)) / 2
-        gate_slope = (gate - gate * gate) * (1.5957691216057308 + 0.21406444881780073 * square)
-    return x * gate, gate + x * gate_slope
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -183,7 +165,7 @@ def _write_layer_norm_gelu(
 ) -> None:
     form = "fast" if approximate == "tanh" and weight.dtype == torch.bfloat16 else approximate
     if len(x) <= FEW_ROWS:
-        tile, depth = 16, 128 if weight.dtype == torch.float32 else 256
+        tile, depth = 16, 64 if weight.dtype == torch.float32 else 256
         _few_rows_kernel[(cdiv(len(weight), tile), cdiv(len(x), tile))](
             *(x, residual, gain, shift, weight, bias, seed, normed, stream, statistics, hidden, slope, dropout, eps),
             *(len(x), *weight.stride(), *weight.shape, form, launch.dot_precision(weight.dtype), tile, depth),

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from gpt2rt_kernels import launch, matmul
 from gpt2rt_kernels.launch import launcher
-from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
+from gpt2rt_kernels.matmul import Tiling, multiply, tile_corner
 from gpt2rt_kernels.parameters import cast, gradient_from_product, gradient_from_sum
 from gpt2rt_kernels.tiles import store_tile, tiled
 
-_LOGITS_TILING = Tiling(128, 128, 64, 8, 3, resident=0)
+_LOGITS_TILING = Tiling(128, 128, 64, 8, 3, resident=0)  # two programs fit: one stores while the other multiplies
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -29,9 +29,8 @@ def _logits_kernel(
     product: tl.tuple,
     out_tiles: tl.tensor_descriptor,
 ) -> None:
-    for tile in range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0)):
-        (result,) = multiply(x_tiles, weight_tiles, tile, n_rows, product)
-        store_tile(out_tiles, tile_corner(tile, n_rows, product), n_rows, result)
+    (result,) = multiply(x_tiles, weight_tiles, tl.program_id(0), n_rows, product)
+    store_tile(out_tiles, tile_corner(tl.program_id(0), n_rows, product), n_rows, result)
 
 
 @launcher("out")

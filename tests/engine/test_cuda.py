@@ -85,7 +85,7 @@ def test_a_warm_call_only_replays_graphs(batch):
     prompts = random_ids(*[19] * batch, seed=1)
     with launches() as warm:
         completions = engine.generate(prompts, 41, ignore_eos=True)
-    assert {"attend", "head", "sample", "_attention_kernel"} <= set(cold) and not warm
+    assert {"attend", "head", "sample", "_prefill_kernel"} <= set(cold) and not warm
     oracle.check_completions(prompts, completions)
 
 

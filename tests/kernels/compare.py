@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.runtime.interpreter import InterpretedFunction
 
-from tests.tolerance import assert_close
+from tests.tolerance import TOLERANCE, assert_close
 
 
 @contextmanager
@@ -65,16 +65,21 @@ def assert_matches_twin(op, *tensors, dtype=torch.float32, twin=None):
 
 
 def assert_as_accurate_as_pytorch(op, plain, *tensors, dtype=torch.bfloat16):
-    """Under autocast, the kernel errs at most twice as much against fp32 as `plain` does, and repeats bit for bit."""
+    """Under autocast, the kernel errs at most twice as much against fp32 as `plain` does, and repeats bit for bit.
+
+    Where `plain` rounds nothing, the two may still differ as any fp32 results do. Its error in a single number, such
+    as a loss, can be near zero by chance, so that too is no measure.
+    """
 
     def flat(function, backend, autocast):
         with torch.autocast("cuda", dtype, enabled=autocast):
-            values, gradients = outputs_and_gradients(function, tensors, backend)
+            values, gradients = outputs_and_gradients(function, tensors, backend, None if autocast else torch.float32)
         return [*values, *gradients]
 
     exact, theirs = flat(plain, "torch", False), flat(plain, "torch", True)
     ours, again = flat(op, "triton", True), flat(op, "triton", True)
     for index, expected in enumerate(exact):
         error, allowed = (float((side[index].double() - expected).norm() / expected.norm()) for side in (ours, theirs))
-        assert error <= 2 * allowed + 1e-6, f"result {index}: error {error:.2e}, PyTorch's {allowed:.2e}"
+        floor = TOLERANCE["float32" if expected.ndim else "float32 gradient"]
+        assert error <= max(2 * allowed, floor), f"result {index}: error {error:.2e}, PyTorch's {allowed:.2e}"
         assert torch.equal(ours[index], again[index]), f"result {index} differs between two runs"

@@ -11,10 +11,10 @@ the last to finish merges their results. Programs with no tile leave at once, so
 import triton
 import triton.language as tl
 
+from gpt2rt_kernels.arithmetic import LOG2_E
 from gpt2rt_kernels.decode import overlap, residual, teams
 from gpt2rt_kernels.decode.rows import POSITION, SLOT, WORDS
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that differences are too
 
 
@@ -104,14 +104,17 @@ def attend(
         return
 
     source = qkv + row * 3 * WIDTH + head * SIZE + d
-    q = tl.load(source, d < SIZE, 0.0).to(tl.float32) * (scale * _LOG2_E)
+    q = tl.load(source, d < SIZE, 0.0)
     new_k, new_v = tl.load(source + WIDTH, d < SIZE, 0.0), tl.load(source + 2 * WIDTH, d < SIZE, 0.0)
+    overlap.gather(OVERLAP)
+    q = q.to(tl.float32) * (scale * LOG2_E)
     peak, total = tl.full((1, GROUPS, 1), _EMPTY, tl.float32), tl.zeros((1, GROUPS, 1), tl.float32)
     acc = tl.zeros((1, GROUPS, BLOCK_D), tl.float32)
     peak, total, acc = _absorb(peak, total, acc, q, k, v, split * TILE + t < count)
     for start in range((split + splits) * TILE, count, splits * TILE):
         k = _load_tile(keys, start, count, SIZE, SIZE, (DEPTH, GROUPS, BLOCK_D))
         v = _load_tile(values, start, count, SIZE, SIZE, (DEPTH, GROUPS, BLOCK_D))
+        overlap.gather(OVERLAP)
         peak, total, acc = _absorb(peak, total, acc, q, k, v, start + t < count)
     peak, total, acc = _absorb(peak, total, acc, q, new_k, new_v, (group == 0) & (split == 0))
     if split + part == 0:

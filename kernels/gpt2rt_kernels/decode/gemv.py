@@ -8,8 +8,8 @@ PIECES, so that the padding of 768 to 1,024 is a whole piece, which the compiler
 import triton
 import triton.language as tl
 
+from gpt2rt_kernels.arithmetic import gelu
 from gpt2rt_kernels.decode import overlap, residual
-from gpt2rt_kernels.layer_norm_gelu import gelu
 
 
 @triton.jit

@@ -10,6 +10,7 @@ winner is the same, nothing overflows, and temperature 0 needs no case of its ow
 import triton
 import triton.language as tl
 
+from gpt2rt_kernels.arithmetic import mix
 from gpt2rt_kernels.decode import overlap, rows
 from gpt2rt_kernels.decode.rows import PENALTY, POSITION, SEED, SEEN, TEMPERATURE, WORDS
 
@@ -37,15 +38,8 @@ def noise_key(record: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)
-
-
-@triton.jit
 def gumbel_noise(key: tl.tensor, token: tl.tensor) -> tl.tensor:
-    bits = _mix(_mix(token.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
+    bits = mix(mix(token.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
 
 

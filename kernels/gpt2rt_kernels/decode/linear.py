@@ -9,9 +9,9 @@ A product with few outputs and a long sum is cut into PARTS, to fill the GPU. Th
 import triton
 import triton.language as tl
 
+from gpt2rt_kernels.arithmetic import gelu
 from gpt2rt_kernels.decode import overlap, teams
 from gpt2rt_kernels.decode.residual import NARROW_SCALE
-from gpt2rt_kernels.layer_norm_gelu import gelu
 
 
 @triton.jit
@@ -73,7 +73,7 @@ def linear(
         shares = tl.load(squares + m[:, None] * SHARES + tl.arange(0, SHARES)[None, :])
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     if AHEAD:
-        inputs = overlap.gather(inputs, OVERLAP)
+        inputs = overlap.gather_tiles(inputs, OVERLAP)
         for i in tl.static_range(AHEAD):  # with a plain sum, the compiler would chain the products end to end
             acc = tl.fma(tl.dot(weights[i], inputs[i], input_precision="ieee"), 1.0, acc)
     else:

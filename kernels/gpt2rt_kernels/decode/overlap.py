@@ -50,10 +50,17 @@ def prefetch_share(upcoming: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr)
 
 
 @triton.jit
-def gather(tiles: tl.tuple, OVERLAP: tl.constexpr) -> tl.tuple:
-    """The same 16-bit tiles, all asked for before any is used. Otherwise each would make its own trip to L2."""
+def gather(OVERLAP: tl.constexpr) -> None:
+    """Ask for all the loads above before any is used. The assembler would spread them out, each a trip to L2."""
     if OVERLAP:
         tl.debug_barrier()
+
+
+@triton.jit
+def gather_tiles(tiles: tl.tuple, OVERLAP: tl.constexpr) -> tl.tuple:
+    """`gather` for 16-bit operands of products, which the compiler would otherwise stage as each one is loaded."""
+    gather(OVERLAP)
+    if OVERLAP:
         held: tl.tuple = ()
         for i in tl.static_range(len(tiles)):
             held += (tl.inline_asm_elementwise("", "=r,0", [tiles[i]], tiles[i].dtype, False, 2),)

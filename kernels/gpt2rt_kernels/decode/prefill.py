@@ -14,19 +14,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt2rt_kernels.attention import LOG2_E, softmax_step
+from gpt2rt_kernels.arithmetic import LOG2_E, softmax_step
+from gpt2rt_kernels.attention import tile_width
 from gpt2rt_kernels.decode.packing import Model
-from gpt2rt_kernels.launch import power_of_two
 from gpt2rt_kernels.layer_norm import add_layer_norm
 from gpt2rt_kernels.layer_norm_gelu import layer_norm_gelu
 
 # A tile of queries is: its chunk's slot, the tokens already there, its first packed row and its length; then the tile's
 # offset in the chunk. An unused tile has a length of 0.
 _FIELDS = tl.constexpr(5)
+_TILES = {2: {64: 64, 128: 32, 256: 32}, 4: {16: 32, 32: 32}}  # tokens, by an element's bytes and the tile's width
 
 
 @triton.jit(do_not_specialize=["length"])
-def _attention_kernel(
+def _prefill_kernel(
     table: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -82,11 +83,11 @@ def _absorb(
     visible: tl.tensor,
     scale: tl.tensor,
 ) -> tl.tuple:
-    scores = tl.dot(q, k.T, input_precision="ieee")
+    scores = tl.dot(q, k.T, input_precision="tf32x3")
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     p, decay, peak, total = softmax_step(scores, scale * LOG2_E, peak, total)
-    return tl.dot(p.to(v.dtype), v, y * decay[:, None], input_precision="ieee"), peak, total
+    return tl.dot(p.to(v.dtype), v, y * decay[:, None], input_precision="tf32x3"), peak, total
 
 
 class Prefill:
@@ -94,9 +95,8 @@ class Prefill:
 
     def __init__(self, model: Model, cache: Tensor, capacity: int) -> None:
         self._model, self._cache, self._capacity = model, cache, capacity
-        self._block_d = max(power_of_two(cache.shape[-1]), 16)
-        row_bytes = self._block_d * model.dtype.itemsize
-        self._tile = 64 if row_bytes <= 128 else 32 if row_bytes <= 512 else 16
+        self._block_d = tile_width(cache.shape[-1], model.dtype)
+        self._tile = _TILES[model.dtype.itemsize].get(self._block_d, 16)
         self._tiles = min(capacity // self._tile + cache.shape[2], capacity)
         self._inputs = cache.new_zeros(2 * capacity + self._tiles * _FIELDS.value, dtype=torch.int32)
         self._ones, self._zeros = torch.ones_like(model.gain), torch.zeros_like(model.gain)  # the rest is folded in
@@ -132,19 +132,7 @@ class Prefill:
 
     def _attend(self, qkv: Tensor, layer: Tensor, table: Tensor, scale: float) -> Tensor:
         _, _, heads, length, size = layer.shape
-        out, warps = qkv.new_empty(len(qkv), heads * size), 8 if qkv.dtype == torch.float32 else 4
-        _attention_kernel[(heads, self._tiles)](
-            table,
-            qkv,
-            *layer,
-            out,
-            scale,
-            length,
-            heads,
-            size,
-            self._block_d,
-            self._tile,
-            num_warps=warps,
-            num_stages=2,
-        )
+        out = qkv.new_empty(len(qkv), heads * size)
+        sizes = length, heads, size, self._block_d, self._tile
+        _prefill_kernel[(heads, self._tiles)](table, qkv, *layer, out, scale, *sizes, num_stages=2)
         return out

@@ -5,6 +5,8 @@ Without a cut, the token is the best bid of any block. Top-k and top-p both keep
 - Top-k finds its floor by bisection, first among the blocks' peaks, then among the scores of the k blocks left.
 - Top-p needs no exact floor. Take the best bid, and test whether its token is kept. If not, neither is any token that
   scores less, so raise the floor past it and draw again. Each draw is kept with a probability of at least p.
+- A k above the number of blocks rules out none, so it is tested in that way too, by a count in place of a mass. Only
+  together with top-p, which needs the mass of the k, does it take a bisection over every score.
 
 Every pass reads only the blocks that the summary cannot rule out.
 """
@@ -175,7 +177,8 @@ def sample(
         bidder_scores = tl.load(scores + bidders, inside, -float("inf"))
         peak, floor = tl.max(peaks), tl.full((), _LOWEST, tl.float32)
         total = tl.sum(masses * tl.exp((peaks - peak) / temperature))
-        if top_k > 0:
+        counting = (top_k > BLOCKS) & (top_p >= 1)
+        if (top_k > 0) & ~counting:
             if top_k <= BLOCKS:
                 floor = _bisect(peaks, None, None, None, top_k, tl.min(tl.where(inside, peaks, peak)), peak, SCAN)
             count = _shortlist(listed, peaks >= floor)
@@ -183,11 +186,12 @@ def sample(
             if top_p < 1:
                 total = _mass(scores, listed, count, floor, peak, temperature, SCAN)
             token = _draw(scores, listed, peaks, bids, bidder_scores, floor, key, temperature, SCAN)
-        testing = top_p < 1
+        testing, limit = (top_p < 1) | counting, tl.where(counting, top_k.to(tl.float32), top_p * total)
+        spread = tl.where(counting, float("inf"), temperature)  # at which every token has a mass of one
         while testing:
             floor = _unrank(_rank(tl.load(scores + token)) + 1)
-            higher = _mass(scores, listed, _shortlist(listed, peaks >= floor), floor, peak, temperature, SCAN)
-            testing = (higher >= top_p * total) & (higher > 0)
+            higher = _mass(scores, listed, _shortlist(listed, peaks >= floor), floor, peak, spread, SCAN)
+            testing = (higher >= limit) & (higher > 0)
             if testing:
                 token = _draw(scores, listed, peaks, bids, bidder_scores, floor, key, temperature, SCAN)
 

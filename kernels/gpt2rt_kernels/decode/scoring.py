@@ -7,9 +7,9 @@ from torch import Tensor
 
 from gpt2rt_kernels import matmul
 from gpt2rt_kernels.launch import cdiv
-from gpt2rt_kernels.matmul import Tiling, count_tiles, multiply, tile_corner
+from gpt2rt_kernels.matmul import Tiling, multiply, tile_corner
 
-_TILING = Tiling(128, 128, 64, 8, 3, 0)
+_TILING = Tiling(128, 128, 64, 8, 3, resident=0)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -24,20 +24,20 @@ def _summary_kernel(
     masses: tl.tensor,
     leaders: tl.tensor,
 ) -> None:
-    for tile in range(tl.program_id(0), count_tiles(n_rows, product), tl.num_programs(0)):
-        row, column = tile_corner(tile, n_rows, product)
-        rows, tokens = row + tl.arange(0, product.rows), column + tl.arange(0, product.columns)[None, :]
-        inside = rows < n_rows
-        target = tl.load(targets + rows, inside, -1)
-        logits = multiply(x_tiles, weight_tiles, tile, n_rows, product)[0]
-        logits = tl.where(tokens < product.outputs, logits, -float("inf"))
+    tile = tl.program_id(0)
+    row, column = tile_corner(tile, n_rows, product)
+    rows, tokens = row + tl.arange(0, product.rows), column + tl.arange(0, product.columns)[None, :]
+    inside = rows < n_rows
+    target = tl.load(targets + rows, inside, -1)
+    logits = multiply(x_tiles, weight_tiles, tile, n_rows, product)[0]
+    logits = tl.where(tokens < product.outputs, logits, -float("inf"))
 
-        at, peak = (column // product.columns).to(tl.int64) * n_rows + rows, tl.max(logits, 1)
-        tl.store(peaks + at, peak, inside)
-        tl.store(masses + at, tl.sum(tl.exp(logits - peak[:, None]), 1), inside)
-        tl.store(leaders + at, tl.min(tl.where(logits == peak[:, None], tokens, product.outputs - 1), 1), inside)
-        here = (target >= column) & (target < column + product.columns)
-        tl.store(target_logits + rows, tl.sum(tl.where(tokens == target[:, None], logits, 0.0), 1), here)
+    at, peak = (column // product.columns).to(tl.int64) * n_rows + rows, tl.max(logits, 1)
+    tl.store(peaks + at, peak, inside)
+    tl.store(masses + at, tl.sum(tl.exp(logits - peak[:, None]), 1), inside)
+    tl.store(leaders + at, tl.min(tl.where(logits == peak[:, None], tokens, product.outputs - 1), 1), inside)
+    here = (target >= column) & (target < column + product.columns)
+    tl.store(target_logits + rows, tl.sum(tl.where(tokens == target[:, None], logits, 0.0), 1), here)
 
 
 def score(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

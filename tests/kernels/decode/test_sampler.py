@@ -60,6 +60,17 @@ def test_tokens_and_logprobs(device, shape):
     assert_close(logprobs, log_softmax(logits.astype(np.float64))[tokens])
 
 
+@pytest.mark.parametrize("top_k", [3, 40, 1000])
+def test_a_k_above_the_number_of_blocks_is_exact(device, top_k):
+    """At this temperature most draws fall outside a small k, and ties straddle its edge."""
+    logits = np.round(np.random.default_rng(1).standard_normal(200) * 4).astype(np.float32)
+    runner = runner_with(logits, device)
+    runner.reserve(2, 2)
+    rows = [Row(i, [0], 1, Sampling(50.0, top_k=top_k), top_k + i, frozenset()) for i in range(2)]
+    expected = [choose(logits, row.tokens, row.sampling, row.seed) for row in rows]
+    assert runner.decode(rows, 1).tokens.tolist() == [expected]
+
+
 def test_marks_do_not_outlive_their_burst(device):
     runner = runner_with(np.float32([3, 2.5, 1]), device)
     runner.reserve(1, 4)
