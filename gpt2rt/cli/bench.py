@@ -44,7 +44,7 @@ def bench(
         out.parent.mkdir(parents=True, exist_ok=True)
         check_replaceable(out)
 
-    report = record.heading(inputs) | {"limits": hardware.limits(device)._asdict(), "results": []}
+    report: dict[str, Any] = record.heading(inputs) | {"limits": hardware.limits(device)._asdict(), "results": []}
     if not as_json:
         _print_heading(report)
     failures = []

@@ -32,8 +32,10 @@ def length(item: Item) -> int:
 def pack(items: Sequence[Item]) -> dict[str, Tensor]:
     """The arguments of `Network`. A token is a node of the sequences' trie, and a place is its copy in one of them."""
     nodes: dict[tuple[int, int], int] = {}  # (parent, id) -> token
-    ids, positions, first_places = [], [], []  # by token
-    tokens, starts = [], []  # by place
+    ids: list[int] = []  # by token, as are the next two
+    positions, first_places = [], []
+    tokens: list[int] = []  # by place, as is the next
+    starts = []
     lm_inputs, lm_labels = [], []
     read: dict[int, int] = {}  # token -> its row among those whose state is read
     terms = []
@@ -57,8 +59,8 @@ def pack(items: Sequence[Item]) -> dict[str, Tensor]:
                     lm_labels.append(id)
                 tokens.append(parent := token)
             starts += [offsets[-1]] * len(sequence)
-        for sequence, position, candidate, answer, weight in item.reads:
-            state = read.setdefault(tokens[offsets[sequence] + position], len(read))
+        for index, position, candidate, answer, weight in item.reads:
+            state = read.setdefault(tokens[offsets[index] + position], len(read))
             terms.append((state, row * width + candidate, answer, weight))
         absent[row, item.reads[-1].candidate + 1 :] = True
 
