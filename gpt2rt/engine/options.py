@@ -1,9 +1,10 @@
 """Checks of the options that callers pass, and each request's seed."""
 
+import math
 import operator
 import os
-import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -98,6 +99,7 @@ def sample_seed(seed: int | None, sample: int) -> int:
 def _real(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not abs(value) <= sys.float_info.max:  # NaN, infinity, or an integer that no float holds
-        raise ValueError(f"{name} must be finite, not {value}")
-    return float(value)
+    with suppress(OverflowError):  # an integer that no float holds
+        if math.isfinite(value):
+            return float(value)
+    raise ValueError(f"{name} must be finite, not {value}")

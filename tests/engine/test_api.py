@@ -157,7 +157,8 @@ def test_seeds(engine):
     assert len({*sample(["a", "a"]), *sample("a")}) == 3
 
 
-@pytest.mark.parametrize("temperature", [1e-300, 1e-5])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("temperature", [1e-300, 1e-5, np.float32(1e-5)])
 def test_a_tiny_temperature_is_greedy(engine, temperature):
     assert engine.generate("a", 9, temperature) == engine.generate("a", 9)
 
@@ -186,6 +187,7 @@ def test_a_tiny_temperature_is_greedy(engine, temperature):
         ({"n": 0}, ValueError, "n must be at least 1"),
         ({"n": 10**30}, ValueError, "n must be at most 1,048,576"),
         ({"temperature": 10**400}, ValueError, "finite"),
+        ({"temperature": np.float32("inf")}, ValueError, "finite"),
         ({"prompts": "a" * (2**20 + 1)}, ValueError, "1,048,577 characters, and the model's context is 128"),
         ({"progress": 1}, TypeError, "progress must be a function"),
         ({"stop": "\ud800"}, ValueError, "lone surrogate"),
