@@ -11,16 +11,20 @@ from pathlib import Path
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `out` if the block succeeds. Of several processes, the first to end wins."""
+    """Yield a scratch folder that becomes `out` if the block succeeds. Of several processes, the first to end wins.
+
+    An empty folder that cannot be replaced is filled instead, once all the files are written.
+    """
     check_free(out)
     target = out.resolve()
-    prefix = f".{target.name[:48]}."
-    scratch = target.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
+    prefix, stays = f".{target.name[:48]}.", _must_stay(target)
+    scratch = (target if stays else target.parent) / f"{prefix}{uuid.uuid4().hex[:8]}.partial"
     try:
         scratch.mkdir(parents=True)
         yield scratch
-        publish(scratch, target)
+        (_move_in if stays else publish)(scratch, target)
     except OSError as error:
+        shutil.rmtree(scratch, ignore_errors=True)
         check_free(out)
         raise OSError(f"could not write {out}: {error.strerror or error}") from None
     finally:
@@ -41,6 +45,22 @@ def publish(scratch: Path, target: Path) -> None:
         sync(path)
     scratch.rename(target)
     sync(target.parent)
+
+
+def _must_stay(folder: Path) -> bool:
+    """A container's volume, a folder inside one that is not the user's, or the one that their shell is in."""
+    return folder.is_dir() and (folder.is_mount() or not os.access(folder.parent, os.W_OK) or folder.samefile("."))
+
+
+def _move_in(scratch: Path, target: Path) -> None:
+    paths = list(scratch.iterdir())
+    for path in paths:
+        sync(path)
+    if list(target.iterdir()) != [scratch]:
+        raise OSError("another process is writing there")
+    for path in paths:
+        path.rename(target / path.name)
+    sync(target)
 
 
 def sync(path: Path) -> None:

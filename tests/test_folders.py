@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from gpt2rt.folders import new_folder
@@ -19,3 +21,18 @@ def test_an_empty_folder_will_do_and_what_a_killed_writer_left_is_removed(tmp_pa
     with new_folder(tmp_path / "out") as scratch:
         (scratch / "a").touch()
     assert sorted(path.name for path in tmp_path.rglob("*")) == [".other.0123abcd.partial", "a", "out"]
+
+
+@pytest.mark.parametrize("reason", ["a mount point", "the working directory"])
+def test_a_folder_that_cannot_be_replaced_is_filled(tmp_path, monkeypatch, reason):
+    if reason == "a mount point":
+        monkeypatch.setattr(Path, "is_mount", lambda path: path == tmp_path)
+    else:
+        monkeypatch.chdir(tmp_path)
+    before = tmp_path.stat().st_ino
+    with pytest.raises(OSError, match="could not write"), new_folder(tmp_path) as scratch:
+        (scratch / "a").touch()
+        (scratch / "no/such").touch()
+    with new_folder(tmp_path) as scratch:
+        (scratch / "b").touch()
+    assert (tmp_path.stat().st_ino, list(tmp_path.iterdir())) == (before, [tmp_path / "b"])
