@@ -66,7 +66,9 @@ def holds_records(path: Path, *, free_text: bool = False) -> bool:
     if free_text and suffix(path) == ".txt" and ".json" not in path.name.lower():
         return False
     with open_text(path) as file:
-        return bool(_JSON_START.match(file.read(4096)))
+        head = file.read(4096)
+    spread = head.lstrip().startswith("{\n")  # one object over many lines, as in a notebook, is no file of records
+    return bool(_JSON_START.match(head)) and not (free_text and spread)
 
 
 def suffix(path: Path) -> str:

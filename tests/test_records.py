@@ -34,6 +34,7 @@ def test_letter_case_matters_only_in_a_tie(read):
         ("saved.jsonl.txt", '{"a": 1}', True, True),
         ("page.txt", '{"a": 1}', True, False),
         ("notes", '{"Go," I said}', False, False),
+        ("a.ipynb", '{\n "cells": []', True, False),
     ],
 )
 def test_records_are_known_by_name_or_by_start(tmp_path, name, text, among_formats, among_texts):
