@@ -12,6 +12,17 @@ def sizes(quick, full):
     return pytest.mark.parametrize("size", [quick, pytest.param(full, marks=pytest.mark.slow)])
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def usage():
+    """Resident bytes, and Python's objects, which show a leak that is far smaller."""
+    gc.collect()
+    sys._clear_type_cache()  # it keeps thousands of the names that were last looked up
+    return resident_bytes(), sys.getallocatedblocks()
+
+
 class Memory:
     """Call `mark` once the work is warm, and again after `rounds` more of it."""
 
@@ -24,12 +35,9 @@ class Memory:
         gc.unfreeze()
 
     def mark(self):
-        gc.collect()
-        sys._clear_type_cache()  # it keeps thousands of the names that were last looked up
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-        self._marks.append((sys.getallocatedblocks(), resident))
+        self._marks.append(usage())
 
     def assert_flat(self, rounds):
         """One object kept in each round shows in the count. A leak outside Python shows at the full size."""
-        objects, resident = (after - before for before, after in zip(*self._marks, strict=True))
+        resident, objects = (after - before for before, after in zip(*self._marks, strict=True))
         assert objects < rounds and resident < 16 * 2**20, f"{objects} more objects and {resident:,} more bytes"

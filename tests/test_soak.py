@@ -1,34 +1,20 @@
 """Memory on the real CPU runners: it grows neither with the calls that a server takes, nor with a call's prompts."""
 
-import gc
 import random
-import resource
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpt2rt import Engine
 from tests.engine.oracle import random_ids
+from tests.stress import resident_bytes, usage
 
-STATM = Path("/proc/self/statm")
 CALLS_A_ROUND = 14
 
-pytestmark = pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
-
-
-def resident_bytes():
-    return int(STATM.read_text().split()[1]) * resource.getpagesize()
-
-
-def usage():
-    """Resident bytes, and Python's objects, which show a leak that is far smaller."""
-    gc.collect()
-    sys._clear_type_cache()  # holds on to up to 4,096 names that C++ has looked up
-    return resident_bytes(), sys.getallocatedblocks()
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident pages")
 
 
 def new_words(size, seed):
