@@ -54,7 +54,7 @@ class Plan:
     def check_fits(self) -> None:
         """Refuse a run that cannot fit. Only half of the activations count, since their size is an estimate."""
         needs = self._needs()
-        state, capacity = sum(needs.values()) - needs["activations"], _capacity(self.device)
+        state, capacity = sum(needs.values()) - needs["activations"], device_memory(self.device)
         if state + needs["activations"] // 2 > capacity:
             advice = "a smaller model, or --fsdp on more devices"
             raise ValueError(
@@ -198,7 +198,7 @@ def _batch_sizes(
     """Sequences a step, and sequences a pass."""
     usual = 4
     if device.type == "cuda":
-        room = 0.8 * _capacity(device)
+        room = 0.8 * device_memory(device)
         needs = {n: sum(_memory(options, config, n * seq_len, device, ranks).values()) for n in (2, 4, 8, 16, 32)}
         usual = max((n for n, size in needs.items() if size <= room), default=1)
 
@@ -218,7 +218,7 @@ def _batch_sizes(
     return batch_size, min(options.micro_batch_size or batch_size, batch_size // ranks)
 
 
-def _capacity(device: torch.device) -> int:
+def device_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory.capacity()
 
 

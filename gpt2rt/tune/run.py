@@ -10,11 +10,12 @@ from urllib.parse import quote
 
 import torch
 
-from gpt2rt import hub, memory, weights
+from gpt2rt import hub, weights
 from gpt2rt.config import GPT2Config
 from gpt2rt.tasks.columns import Columns
 from gpt2rt.tasks.task import Supervised
 from gpt2rt.train import estimate, parallel, run
+from gpt2rt.train.plan import device_memory
 from gpt2rt.tune import methods, results, splits, store
 from gpt2rt.tune.encoding import truncation_notice
 from gpt2rt.tune.options import TuneOptions
@@ -81,8 +82,7 @@ def tune(name: str, options: TuneOptions, observer: Observer | None = None) -> d
 def _check_fits(config: GPT2Config, device: torch.device) -> None:
     """The weights, their gradients and AdamW's moments, without the activations, which a smaller pass can shrink."""
     need = sum(estimate.memory(config, 0, bf16=False).values())
-    room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory.capacity()
-    if need > room:
+    if need > (room := device_memory(device)):
         raise ValueError(
             f"tuning this model needs over {need / 2**30:,.1f} GiB, and {device} has {room / 2**30:,.1f}. "
             "Try a smaller one, or `gpt2rt ptune --freeze`"

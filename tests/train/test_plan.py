@@ -49,7 +49,7 @@ def test_accumulation_happens_only_when_asked_for(subject, options, sizes):
 
 
 def test_a_gpus_default_batch_leaves_a_small_corpus_enough_steps(subject, monkeypatch):
-    monkeypatch.setattr("gpt2rt.train.plan._capacity", lambda _: 80 * 2**30)
+    monkeypatch.setattr("gpt2rt.train.plan.device_memory", lambda _: 80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     many, few, accumulated = (
         make_plan(TrainOptions(**subject, **options), torch.device("cuda", 0), 1)
