@@ -303,7 +303,7 @@ def _operands(qkv: Tensor, keys: Tensor | None, values: Tensor | None, n_head: i
     return (q, k, v) if keys is None or values is None else (q, keys, values)
 
 
-def _run(kernel: Any, tiling: Tiling, operands: list[tuple[Tensor, int]], *arguments: object) -> None:
+def _run(kernel: Any, tiling: Tiling, operands: list[tuple[Tensor, int]], *arguments: object, **options: int) -> None:
     """`operands` pairs each tensor with its tile's height. It starts with q and k, and ends with an output."""
     (q, _), (k, _), *_, (output, height) = operands
     batch, n_head, n_queries, head_size = q.shape
@@ -319,6 +319,7 @@ def _run(kernel: Any, tiling: Tiling, operands: list[tuple[Tensor, int]], *argum
         launch.dot_precision(q.dtype),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        **options,
     )
 
 
@@ -368,7 +369,11 @@ def _attention_backward(
     tiling = m, n, _, _ = _tilings(q)[1]
     _run(_query_gradient_kernel, tiling, [(q, m), (k, n), (v, n), (out, m), (d_out, m), (dq, m)], *shared)
     tiling = m, n, _, _ = _tilings(q)[2]
-    _run(_key_value_gradient_kernel, tiling, [(q, m), (k, n), (v, n), (d_out, m), (dk, n), (dv, n)], *shared)
+    # With no mask or dropout, three programs just fit a multiprocessor. Left alone, the compiler may go a little over.
+    plain = key_mask is None and starts is None and seed is None and (q.shape[-1], q.itemsize) == (64, 2)
+    options = {"maxnreg": 168} if plain and launch.gpu(q.device).hopper else {}
+    operands = [(q, m), (k, n), (v, n), (d_out, m), (dk, n), (dv, n)]
+    _run(_key_value_gradient_kernel, tiling, operands, *shared, **options)
 
 
 class _Attention(torch.autograd.Function):
