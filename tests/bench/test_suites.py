@@ -59,7 +59,7 @@ def test_the_gpu_runs_fill_every_gpu_table(pretend_gpu, cli, tmp_path, monkeypat
     assert all("not measured" in text_of(block, results).lower() for block in BLOCKS)
 
     for name, run in plan.ON_GPU.items():
-        if name == "trainer":  # it needs CoLA and a real vocabulary
+        if name == "trainer":  # it needs a vocabulary, and has a test of its own
             continue
         config = replace(SMALLEST, n_positions=256) if name == "scheduler" else SMALLEST
         (tmp_path / "config.json").write_text(config.to_json())
@@ -136,3 +136,14 @@ def test_the_cpus_steps_of_generating_take_the_paths_that_they_name():
         "int8",
     )
     assert [mark in path for mark, path in zip(marks, paths, strict=True)] == [True] * len(marks)
+
+
+def test_trainer_and_our_step_have_the_same_loss(cli, tiny_folder, tmp_path):
+    rows = (f"made-up\t{n % 2}\t\t{'the cat sat ' * (1 + n % 3)}{n}\n" for n in range(32))
+    (tmp_path / "cola.tsv").write_text("".join(rows))
+    suite = Path(bench_contributions.__file__).with_name("bench_trainer.py")
+    flags = ("--model", tiny_folder, "--text", tmp_path / "cola.tsv", "--device", "cpu", "--rounds", "1", "--json")
+    status, out, err = cli("bench", suite, *flags)
+    assert status == 0, err
+    [result] = json.loads(out)["results"]
+    assert [row["error"] for row in result["rows"]] == [None] * 3
