@@ -49,7 +49,8 @@ def _tilings(q: Tensor) -> tuple[Tiling, Tiling, Tiling]:
         small = Tiling(32, 32, 4, 2) if width < 64 else Tiling(16, 16, 4, 1)
         return small, small, small
     if width == 64:
-        return Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2)
+        queries = 64 if launch.gpu(q.device).hopper else 32  # `mma` holds both operands in registers, and would spill
+        return Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(queries, 64, 4, 2)
     return Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)
 
 

@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 def choose(model: Model, batch: int, card: Gpu) -> Plan:
     width, hidden, heads = model.sizes.width, model.sizes.hidden, model.sizes.heads
     few_rows = batch < MIN_ROWS and width <= 2048 and hidden <= 8192  # a program's weights must fit its registers
-    ends = _head(model, batch), {"SCAN": 64, "num_warps": 16}
+    ends = _head(model, batch, card), {"SCAN": 64, "num_warps": 16}
     if not few_rows:
         shapes = (3 * width, width), (width, width), (hidden, width), (width, hidden)
         qkv, projection, up, down = (_linear(model, batch, *shape, card) for shape in shapes)
@@ -82,12 +82,14 @@ def _attention(model: Model, batch: int, outputs: int, card: Gpu) -> Tiles:
     }
 
 
-def _head(model: Model, batch: int) -> Tiles:
+def _head(model: Model, batch: int, card: Gpu) -> Tiles:
     """Three programs fit a multiprocessor, so an H100 takes GPT-2's 393 blocks in one wave."""
     narrow = model.dtype.itemsize == 2
     rows, depth = _rows(batch, 64 if narrow else 16), 64 if narrow else 16
     tiles = {"BLOCK_M": rows, "BLOCK_K": depth, "PREFETCH": 32, "num_stages": 4 if rows < 32 else 3}
-    return tiles | ({"num_warps": 4, "maxnreg": 168} if rows <= 32 else {"num_warps": 8})
+    if rows > (32 if card.hopper else 16):  # without `wgmma`, four warps would spill at 32 rows
+        return tiles | {"num_warps": 8}
+    return tiles | {"num_warps": 4, "maxnreg": 168}
 
 
 def _rows(batch: int, most: int) -> int:
