@@ -59,6 +59,15 @@ def _seed():
         torch.cuda.manual_seed_all(0)
 
 
+@pytest.fixture
+def one_thread():
+    """As in the child processes: a sum's last bits depend on the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def device():
     """Where Triton kernels run: the GPU, or else the CPU under Triton's interpreter."""

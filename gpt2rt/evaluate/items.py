@@ -38,7 +38,7 @@ class Items:
         for example in self._task.read(path, **companion):
             if isinstance(example, Skipped):
                 skipped[example.cause] += 1
-            elif example.label is None and not example.answers:
+            elif not example.solved:
                 raise example.record.error("there is no label. Many test sets hide theirs: use the validation set")
             else:
                 examples.append(example)

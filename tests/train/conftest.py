@@ -1,19 +1,14 @@
 from pydoc_data.topics import topics
 
 import pytest
-import torch
 
 from gpt2rt.data.options import PrepareOptions
 from gpt2rt.data.prepare import prepare
 
 
 @pytest.fixture(autouse=True)
-def _one_thread():
-    """As in the child processes: a sum's last bits depend on the number of threads."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+def _one_thread(one_thread):
+    """For every test of this folder."""
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,7 @@ from gpt2rt.integrations.transformers import last_path
 from tests.integrations.transformers.models import IDS, LEFT, assert_same, build, pair
 from tests.stress import Memory, sizes
 
-
-@pytest.fixture(autouse=True)
-def _threads_restored():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @sizes(40, 5000)
