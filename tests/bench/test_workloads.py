@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +26,7 @@ def test_the_command_checks_and_reports_every_implementation(cli, tiny_folder, t
     report = json.loads(out)
     assert status == 0
     assert report == json.loads((tmp_path / "report.json").read_text())
-    assert report["machine"]["versions"]["torch"] == torch.__version__
+    assert report["machine"]["versions"]["torch"] == metadata.version("torch")
     names = [result["workload"] for result in report["results"]]
     assert names == ["prefill 1 x 64", "decode 1 x 32 + 64", "decode 8 x 32 + 32", "train 4 x 128"]
     rows = {row["name"]: row for row in report["results"][1]["rows"]}

@@ -80,9 +80,11 @@ def test_scaling_saves_gradients_that_would_underflow(tiny_folder):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_run_finds_its_scale_and_stays_near_fp32(tmp_path, options, monkeypatch, optimizer):
-    monkeypatch.setattr(loss_scaling, "INIT_SCALE", 2.0**24)
-    options |= {"optimizer": optimizer, "steps": 3, "dropout": 0.0}  # a CPU draws other masks in 16 bits
+@pytest.mark.parametrize(("scale", "steps"), [(2.0**24, 1), (2.0**16, 3)])
+def test_a_run_finds_its_scale_and_stays_near_fp32(tmp_path, options, monkeypatch, optimizer, scale, steps):
+    """The scale that is found just fits the first batch. The next may overflow, and its step is then skipped."""
+    monkeypatch.setattr(loss_scaling, "INIT_SCALE", scale)
+    options |= {"optimizer": optimizer, "steps": steps, "dropout": 0.0}  # a CPU draws other masks in 16 bits
     for precision in ("fp32", "fp16"):
         train(tmp_path / precision, **options | {"precision": precision})
     assert 1 < column(tmp_path / "fp16", "loss_scale")[0] < 2**24 and not column(tmp_path / "fp32", "loss_scale")
