@@ -196,14 +196,16 @@ class Engine:
         generation = self._one(self.plan([prompt], max_new_tokens, options, streaming=True))
         new_text = _text_reader(generation)
 
-        def pieces(updates: Generator[None, None, None]) -> Generator[str, None, Completion]:
-            with closing(updates):
+        def pieces() -> Generator[str, None, Completion]:
+            with closing(self._joined(generation.request)) as updates:
+                yield ""  # taken below, since closing a generator that has not started runs no clean-up
                 for _ in updates:
                     if piece := new_text():
                         yield piece
             return generation.completions()[0]
 
-        return pieces(self._joined(generation.request))
+        next(started := pieces())
+        return started
 
     @_takes_options
     def astream(self, prompt: Prompt, max_new_tokens: int = 32, **options: Any) -> AsyncGenerator[str, None]:

@@ -63,9 +63,10 @@ class LiveEngine(Engine):
         """For each step, the new id of each completion that `generate` would give, or None if that one has ended."""
         generation = self.plan(as_prompts(prompts), max_new_tokens, options, streaming=True)
 
-        def steps(updates: Generator[None, None, None]) -> Generator[list[int | None], None, None]:
+        def steps() -> Generator[list[int | None], None, None]:
             step = 0
-            with closing(updates):
+            with closing(self._joined(generation.request)) as updates:
+                yield []  # taken below, as in `stream`
                 for _ in updates:
                     if len(rows := [seq for seq in generation.sequences() if seq]) < generation.total:
                         continue
@@ -75,7 +76,8 @@ class LiveEngine(Engine):
                         yield [seq.tokens[step] if step < len(seq.tokens) else None for seq in rows]
                         step += 1
 
-        return steps(self._joined(generation.request))
+        next(started := steps())
+        return started
 
 
 def engine_for(

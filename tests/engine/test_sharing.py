@@ -16,6 +16,7 @@ from functools import partial
 import pytest
 
 from gpt2rt import Engine, Tokenizer
+from gpt2rt.engine.live import LiveEngine
 from tests.engine.oracle import random_ids
 from tests.engine.toy import ToyRunner, is_idle
 
@@ -29,7 +30,7 @@ def engine(tiny_folder):
 
 @pytest.fixture
 def toy(tiny_folder):
-    return Engine(ToyRunner(), Tokenizer.from_pretrained(tiny_folder))
+    return LiveEngine(ToyRunner(), Tokenizer.from_pretrained(tiny_folder))
 
 
 def test_coroutines_get_what_generate_gives(engine):
@@ -84,8 +85,10 @@ def test_an_error_reaches_its_coroutine_and_no_other(toy):
 
 @pytest.mark.parametrize("closed", [False, True])
 @pytest.mark.parametrize("reads", [0, 1])
-def test_a_stream_that_is_dropped_or_closed_frees_its_slot(toy, reads, closed):
-    stream = toy.stream("a", 100)
+@pytest.mark.parametrize("method", ["stream", "stream_tokens"])
+def test_a_stream_that_is_dropped_or_closed_frees_its_slot(toy, method, reads, closed):
+    stream = getattr(toy, method)("a", 100)
+    assert toy.scheduler.pending()
     for _ in range(reads):
         next(stream)
     if closed:
