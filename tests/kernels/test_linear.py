@@ -13,7 +13,8 @@ def test_linear(device, dtype, rows, transposed):
     x, bias = random(1, rows, 24, device=device, dtype=dtype), random(40, device=device, dtype=dtype)
     weight = random(40, 24, device=device, dtype=dtype)
     tensors = x, weight.T.contiguous().T if transposed else weight, bias
-    assert ops.linear(*tensors, backend="triton").grad_fn.next_functions[0][0].name() == "_LinearBackward"
+    result = ops.linear(*tensors, backend="triton")  # kept, since in PyTorch 2.11 its graph's nodes die with it
+    assert result.grad_fn.next_functions[0][0].name() == "_LinearBackward"
     (out,), gradients = outputs_and_gradients(ops.linear, tensors, "triton")
     (expected,), expected_gradients = outputs_and_gradients(ops.linear, tensors, "torch", torch.float64)
     assert_close(out, expected, dtype)
