@@ -88,7 +88,7 @@ def test_an_error_reaches_its_coroutine_and_no_other(toy):
 @pytest.mark.parametrize("method", ["stream", "stream_tokens"])
 def test_a_stream_that_is_dropped_or_closed_frees_its_slot(toy, method, reads, closed):
     stream = getattr(toy, method)("a", 100)
-    assert toy.scheduler.pending()
+    assert toy.scheduler.pending() and stream.gi_suspended  # closing one that has not started runs no clean-up
     for _ in range(reads):
         next(stream)
     if closed:

@@ -87,7 +87,9 @@ def test_a_run_finds_its_scale_and_stays_near_fp32(tmp_path, options, monkeypatc
     options |= {"optimizer": optimizer, "steps": steps, "dropout": 0.0}  # a CPU draws other masks in 16 bits
     for precision in ("fp32", "fp16"):
         train(tmp_path / precision, **options | {"precision": precision})
-    assert 1 < column(tmp_path / "fp16", "loss_scale")[0] < 2**24 and not column(tmp_path / "fp32", "loss_scale")
+    found = column(tmp_path / "fp16", "loss_scale")[0]
+    assert 2**16 <= found < scale if scale == 2**24 else found == scale
+    assert not column(tmp_path / "fp32", "loss_scale")
     assert column(tmp_path / "fp16") != column(tmp_path / "fp32")
     for name in ("loss", "grad_norm", "val_loss"):
         assert_close(column(tmp_path / "fp16", name), column(tmp_path / "fp32", name), "float16")
