@@ -27,6 +27,7 @@ def test_the_command_checks_and_reports_every_implementation(cli, tiny_folder, t
     assert status == 0
     assert report == json.loads((tmp_path / "report.json").read_text())
     assert report["machine"]["versions"]["torch"] == metadata.version("torch")
+    assert torch.__version__.startswith(report["machine"]["versions"]["torch"])  # PyPI's build adds "+cu130"
     names = [result["workload"] for result in report["results"]]
     assert names == ["prefill 1 x 64", "decode 1 x 32 + 64", "decode 8 x 32 + 32", "train 4 x 128"]
     rows = {row["name"]: row for row in report["results"][1]["rows"]}
